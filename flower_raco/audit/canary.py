@@ -35,6 +35,9 @@ def canaries(schema: Schema, people: int) -> Records:
     # Every category gives the same norm, so where two entries read one column, the number wins.
     entries = sorted(schema.columns.items(), key=lambda entry: not entry[1].categories)
     cells |= {column.reads(name): column.extreme for name, column in entries}
+    if schema.external:  # A score of 1 lies at the very end of its bin.
+        cells |= dict.fromkeys(schema.external.columns, cells[schema.label])
+        cells |= {name: float(not index) for index, name in enumerate(schema.external.scores)}
     for spec in schema.inputs.arrays if schema.inputs else ():
         cells[spec.column] = spec.synthetic(np.random.default_rng(1), 1)[0]
     rows_each = _ROWS_OF_A_PERSON if schema.person else 1

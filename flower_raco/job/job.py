@@ -59,6 +59,8 @@ _RESERVED_DATA_KEYS = {
     "additive": 'remove additive, and set model.kind = "additive" instead',
     "with_indicators": "remove with_indicators, and set model.indicators instead",
     "for_query": "remove for_query; it is set automatically when a query is run",
+    "external": "remove external, and give `validate` the model's --scores or --predictions",
+    "labelled": "remove labelled, and give `validate` the flag --no-labels",
 }
 """The `[data]` settings that a job file must not set, each with advice for the user."""
 _PINS = frozenset({"size", "digest"})
@@ -130,11 +132,13 @@ class Federation(Settings):
             are simulated.
         held_out: Whether the model is also evaluated privately on each site's separate test file.
         min_sites: The fewest sites with which the run continues. By default it needs all of them.
+        by_site: Whether the report also has each site's own figures, which all parties then see.
     """
 
     sites: tuple[SiteName, ...] | int | None = None
     held_out: bool = False
     min_sites: Count | None = optional()
+    by_site: Annotated[bool, Field(strict=True)] = optional(False)
 
     @field_validator("sites", mode="before")
     @classmethod
@@ -209,7 +213,8 @@ class Job(Settings):
         privacy: The privacy budget and who is trusted, as a `Privacy` or a dict.
         constraints: Up to 100 constraints, such as `DemographicParity`, a comparison built with
             `rate`, or a dict with a `kind`.
-        federation: The sites that take part, under the keys `sites`, `min_sites` and `held_out`.
+        federation: The sites that take part, under the keys `sites`, `min_sites`, `held_out` and
+            `by_site`.
         model: The kind of model and its settings. The default is a linear model.
         strategy: The training algorithm's `name` and its settings. The default is `"raco"`, or
             `"qop"` for a regression.
@@ -322,6 +327,10 @@ class Job(Settings):
             raise ValueError(f"qop takes no rate constraints; remove them{alternative}")
         if self.strategy.name == "qop" and self.federation.held_out:
             raise ValueError("qop evaluates on a random split, not on test files; remove held_out")
+        if self.strategy.name == "qop" and self.federation.by_site:
+            raise ValueError(
+                "qop gives no figures by site; `validate` a classifier's run for those"
+            )
         # If the sites have no names yet, a custom constraint on a named site is checked later.
         is_unnamed = not self.federation.names
         sites = self.federation.names or ("1", "2")

@@ -64,6 +64,10 @@ KINDS = expanded({"columns": KINDS})["columns"]
 """Special values, units, a list, dates and ranges of codes."""
 WITH_KINDS = {"columns": KINDS, "date_format": "%Y%m%d"}
 ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
+GROUPS = {"group": GROUP | {"feature": False}}
+SCORES = {"columns": GROUPS, "external": {"scores": ["x0"], "threshold": 0.3}}
+OUTPUTS = {"columns": GROUPS, "external": {"scores": ["x0", "x2", "x3"], "predictions": "group"}}
+"""An external model's outputs. Many rows have a number that is no probability, and so are unused."""
 COMMON = [0, "common", 1, 0.3, -0.7, 0.11, 0.9, -0.13, 0.57]
 """Many rows are this one, and the broadcasts put it on a threshold."""
 ODD = [None, True, 1, 1.0, "", "a\0b", '"', '"a', 'a"b"', "1,5", float("nan"), 1e300, "1e999"]
@@ -142,6 +146,9 @@ MODELS = {
     "kinds": ({"classes": [0, 1], **WITH_KINDS, "with_indicators": True}, None, None),
     "kinds, additive": ({"range": [0, 9], **WITH_KINDS, "additive": True}, None, None),
     "query of kinds": ({"classes": [0, 1], **WITH_KINDS, "for_query": True}, None, None),
+    "external": ({"classes": [0, 1], **SCORES}, None, None),
+    "external, people": ({"classes": [0, 1, "True"], "person": "id", **OUTPUTS}, None, None),
+    "external, no labels": ({"classes": [0, 1], "labelled": False, **SCORES}, None, None),
     "layered": ({"classes": [0, 1, 2], "columns": TABLE, "person": "id"}, dense, "Layered"),
     "layered, by position": ({"classes": [0, 1, 2], **ARRAYS}, sequence, "Layered"),
     "layered, copied": ({"classes": [0, 1, 2], "columns": TABLE}, reused, "Layered"),
@@ -238,7 +245,7 @@ def model_and_plans(name):
             plan = {"data": schema, "crossings": [[], ["group"]], "network": model.signature}
             if name in LABEL_APART:
                 plan |= {"crossings": [["group"]], "label_apart": True}
-            plan |= {"epsilon": None, "delta": 1e-5, "trust": "local", "colluders": 0, "sites": 1}
+            plan |= {"epsilon": None, "delta": 1e-5, "trust": "local", "colluders": 0, "sites": 2}
             try:
                 plans[statistic] = Plan(**plan, stages=[{"releases": [release | more]}])
             except ValueError:
@@ -328,6 +335,8 @@ ONE_FORMAT = {"additive": "data.csv", "layered, copied": "data.csv", "query of p
 ONE_FORMAT |= dict.fromkeys(["layered, tokens", "layered, recurrent"], "data.parquet")
 CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == file]
 CASES += [("kinds", "data.xlsx"), ("kinds, additive", "data.csv"), ("query of kinds", "frame")]
+CASES += [("external", file) for file in ("data.csv", "data.xlsx", "data.parquet")]
+CASES += [("external, people", "frame"), ("external, no labels", "data.csv")]
 
 
 @pytest.mark.parametrize(("name", "file"), CASES)

@@ -62,7 +62,7 @@ def snapshot(arrays: Arrays) -> Arrays:
     Format 1 stored a dense feature matrix.
 
     Args:
-        arrays: The arrays in the snapshot's file, in either format.
+        arrays: The arrays in the snapshot's file, in format 1.
 
     Returns:
         The arrays in format 2, which stores the fields of `CompactRows`.

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import Count, Settings, listed_in
-from flower_raco.core.models.families import FAMILIES, ModelFamily
+from flower_raco.core.models.families import EXTERNAL, FAMILIES, ModelFamily
 from flower_raco.core.models.model import Model
 from flower_raco.core.spec.schema import Schema
 
@@ -91,7 +91,7 @@ class ModelChoice(Settings):
         return FAMILIES[self.kind]
 
     def build(self, schema: Schema, device: str = "cpu", folder: Path = Path()) -> Model:
-        """Build the model.
+        """Build the model, or the stand-in for an external one if the schema has its outputs.
 
         Args:
             schema: The description of the data.
@@ -108,4 +108,7 @@ class ModelChoice(Settings):
             UserError: If the device is unknown, the model does not suit the data, or the privacy
                 guarantee cannot cover the model.
         """
-        return self.family.build(self, schema, _checked_device(str(device)), folder)
+        if not schema.read_by_model:
+            raise UserError("data: columns must declare at least one feature")
+        family = EXTERNAL if schema.external else self.family
+        return family.build(self, schema, _checked_device(str(device)), folder)

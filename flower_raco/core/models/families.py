@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from flower_raco.core.base.errors import UserError
+from flower_raco.core.models.external import ExternalModel
 from flower_raco.core.models.linear import Linear
 from flower_raco.core.models.model import Model, NetworkSignature, require_size
 from flower_raco.core.spec.schema import Schema
@@ -167,6 +168,16 @@ class CustomFamily(ModelFamily):
         return _network(lambda _: _users_module(options, folder), options, schema, device)
 
 
+class ExternalFamily(ModelFamily):
+    """A model that was trained elsewhere, and whose outputs are stored in the sites' tables."""
+
+    is_exact = True
+    uses_torch = is_flexible = False
+
+    def build(self, options: ModelOptions, schema: Schema, device: str, folder: Path) -> Model:
+        return ExternalModel(schema)
+
+
 def _network(
     make: Callable[[Shape], "nn.Module"], options: ModelOptions, schema: Schema, device: str
 ) -> Model:
@@ -203,9 +214,11 @@ FAMILIES: dict[str, ModelFamily] = {
     "custom": CustomFamily(),
 }
 """Every family that `model.kind` can name."""
+EXTERNAL = ExternalFamily()
+"""The family of any model whose schema has `external`. It cannot be trained, and has no kind."""
 
 
-def planned_family(signature: NetworkSignature | None) -> ModelFamily:
+def planned_family(schema: Schema, signature: NetworkSignature | None) -> ModelFamily:
     """Return the family of a run's model, as far as a site can tell from the run's plan.
 
     The plan, which the coordinator sends, never names a network, so that a coordinator cannot make
@@ -213,11 +226,15 @@ def planned_family(signature: NetworkSignature | None) -> ModelFamily:
     matches the signature is treated as cautiously as a user's own module.
 
     Args:
-        signature: The plan's `network` field, which is None for a linear model.
+        schema: The plan's description of the data.
+        signature: The plan's `network` field, which is None unless the model is a network.
 
     Returns:
-        The linear family if there is no signature, and otherwise the custom one.
+        The external family if the schema has such a model's outputs, the custom one if there is a
+        signature, and otherwise the linear one.
     """
+    if schema.external:
+        return EXTERNAL
     return FAMILIES["custom" if signature else "linear"]
 
 

@@ -175,6 +175,15 @@ class Predictor(ABC):
             The logits, with shape (outputs, records).
         """
 
+    def decisions(self, inputs: DeviceArray, logits: DeviceArray) -> DeviceArray:
+        """Return the index of each record's predicted class. By default it has the highest logit.
+
+        Args:
+            inputs: One micro-batch, from `select_batch`.
+            logits: The logits of that micro-batch.
+        """
+        return loss.predictions(logits)
+
     def micro_batches(self, count: int) -> Iterator[slice]:
         """Return the slices that split some records into micro-batches.
 

@@ -23,12 +23,12 @@ from flower_raco.core.base.settings import (
     listed_in,
     optional,
 )
-from flower_raco.core.models.families import ModelFamily, planned_family
+from flower_raco.core.models.families import ModelFamily
 from flower_raco.core.models.model import NetworkSignature
 from flower_raco.core.privacy import mechanisms
 from flower_raco.core.privacy.mechanisms import MAX_NOISE_MULTIPLIER, MECHANISMS, Mechanism
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.spec.strata import Strata
+from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.core.statistics.base import Dimensions, Statistic
 from flower_raco.core.statistics.columns import consecutive_slices
 from flower_raco.core.statistics.registry import STATISTICS
@@ -227,9 +227,13 @@ class Plan(Settings):
             raise ValueError(
                 "give set_aside if any release uses an evaluation split, and omit it otherwise"
             )
-        if self.data.input and planned_family(self.network).has_coefficients:
+        if self.data.input and self.family.has_coefficients:
             raise ValueError("a linear model needs a table's columns, and cannot take arrays")
+        if self.data.external and self.network:
+            raise ValueError("a plan cannot have both a network and an external model")
         for statistic in (each for release, _ in self.releases for each in release.statistics):
+            if statistic.needs_features and (self.data.external or not self.data.labelled):
+                raise ValueError(f"a validation cannot release the {statistic.title}")
             statistic.require_fit(self.dimensions)
             if not statistic.is_outer_product and statistic.needs_range != bool(self.data.range):
                 raise ValueError(f"a label of this kind has no {statistic.title} to release")
@@ -383,6 +387,12 @@ class Plan(Settings):
     def family(self) -> ModelFamily:
         """The kind of model, as far as the plan shows it: a plan never names a network."""
         return self.dimensions.family
+
+    @property
+    def shows_sites(self) -> bool:
+        """Whether some total keeps each site's rows apart, and so shows that site's statistics."""
+        by_site = (each.is_by_site for release, _ in self.releases for each in release.statistics)
+        return self.sites > 1 and (any(by_site) or any(SITE in each for each in self.crossings))
 
     @cached_property
     def dimensions(self) -> Dimensions:

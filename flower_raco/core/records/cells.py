@@ -338,7 +338,7 @@ def _label_and_groups(given: Sequence[Any], schema: Schema) -> dict[str, Any]:
     if len(given) == 2 and isinstance(given[1], Mapping):
         return {**given[1], **cells}
     groups = [each for value in given[1:] for each in _as_list(value)]
-    names = schema.names[1 : -len(schema.read_by_model)]
+    names = schema.names[schema.labelled : -len(schema.read_by_model)]
     if groups and names and len(groups) != len(names):
         raise ValueError(f"it has {len(groups)} groups, and the job has {names}")
     return cells | dict(zip(names, groups, strict=False))

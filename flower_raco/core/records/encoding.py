@@ -3,6 +3,7 @@
 Nothing is fitted to the data: a row's encoding depends only on its own cells and on the schema.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,6 +27,8 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Value
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
+_MIN_PROBABILITY = 1e-15
+"""How near to 0 or 1 an external model's score is taken to come, so that its logit is finite."""
 
 CheckedArrays = list[NDArray[Any]] | str
 """One record's arrays for `data.input`, or the reason why they cannot be used."""
@@ -123,6 +126,8 @@ class ParsedTable:
     def labels(self) -> Ints:
         """The index of each row's class, or the number of classes if the label matches none."""
         schema = self.schema
+        if not schema.labelled:
+            return np.zeros(len(self.table), np.int64)
         return codes(self.table[schema.label], schema.classes, schema.number_format, schema.unit)
 
     @cached_property
@@ -147,12 +152,51 @@ class ParsedTable:
         rows = zip(*(stored_values(self.table[name]) for name in inputs.columns), strict=True)
         return [_check_arrays(cells, inputs) for cells in rows]
 
+    @cached_property
+    def scores(self) -> Floats:
+        """An external model's probabilities as (rows, columns), with NaN where a cell has none."""
+        assert self.schema.external
+        names = self.schema.external.scores
+        scores = np.zeros((len(self.table), len(names)))
+        for index, name in enumerate(names):
+            scores[:, index] = numbers(self.table[name], self.schema.number_format)
+        return np.where((scores >= 0) & (scores <= 1), scores, np.nan)
+
+    @cached_property
+    def predictions(self) -> Ints:
+        """The index of the class that an external model predicts, or else the number of classes."""
+        schema, external = self.schema, self.schema.external
+        assert external
+        if external.predictions is not None:  # A band is predicted by its name, or by a number.
+            cells = self.table[external.predictions]
+            by_name = codes(cells, tuple(schema.classes), schema.number_format)
+            by_value = codes(cells, schema.classes, schema.number_format, schema.unit)
+            return np.where(by_name < len(schema.classes), by_name, by_value)
+        if schema.outputs == 1:
+            return (self.scores[:, 0] >= external.cutoff).astype(np.int64)
+        return self.scores.argmax(axis=1)
+
+    def _external_outputs(self) -> Floats:
+        """Return each row's logits, which are 0 without scores, and then its predicted class."""
+        outputs = np.zeros((len(self.table), self.schema.outputs + 1))
+        scores = np.nan_to_num(self.scores)
+        # NumPy's logarithm chooses its code path, and so its rounding, by the whole array.
+        log = np.vectorize(lambda each: math.log(max(each, _MIN_PROBABILITY)), [np.float64])
+        if scores.shape[1] == 1:
+            outputs[:, :-1] = log(scores) - log(1 - scores)
+        elif scores.shape[1]:
+            outputs[:, :-1] = log(scores)
+        outputs[:, -1] = self.predictions
+        return outputs
+
     def inputs(self, chosen: slice = slice(None)) -> Encoded:
-        """Return the model's inputs: the rows' encoded features, or their arrays for `data.input`.
+        """Return the rows' encoded features, their `data.input` arrays, or their stored outputs.
 
         Args:
             chosen: The rows to encode. Unlike `records`, this drops none of them.
         """
+        if self.schema.external:
+            return self._external_outputs()[chosen]
         if self.schema.inputs:
             return stack_arrays(self.arrays[chosen], self.schema.inputs)
         columns = self.schema.features
@@ -179,8 +223,9 @@ class ParsedTable:
     def records(self) -> Records:
         """Return the encoded records of the usable rows.
 
-        A row is usable if it has a valid label and, where the job has them, a person id and valid
-        input arrays. Other rows are dropped without an error, which would reveal them.
+        A row is usable if it has a valid label and, where the job has them, a person id, valid
+        input arrays and an external model's outputs. Other rows are dropped without an error, which
+        would reveal them.
         """
         schema, people = self.schema, self.people
         if schema.range:
@@ -191,6 +236,9 @@ class ParsedTable:
         # Read every row, so that no failure in reading one can depend on the job's classes.
         if schema.input:
             usable &= np.array([not isinstance(array, str) for array in self.arrays], dtype=bool)
+        if schema.external:
+            usable &= np.isfinite(self.scores).all(axis=1)
+            usable &= self.predictions < len(schema.classes)
         inputs: Encoded
         if schema.inputs:  # Stack only usable rows, so a job's huge shape cannot exhaust memory.
             inputs = stack_arrays(list(compress(self.arrays, usable)), schema.inputs)

@@ -29,7 +29,7 @@ SNAPSHOT_VERSION = 2
 _CODES, _ROWS = "codes/", "rows"
 
 Encoded = CompactRows | NDArray[Any]
-"""A model's inputs: a table's rows of features, or the stacked arrays of `data.input`."""
+"""A model's inputs: rows of features, `data.input` arrays, or an external model's outputs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,10 +159,11 @@ class Records:
             path: The snapshot's file.
         """
         with safe_open(path, "numpy") as file:
-            require_format(file.metadata()["format_version"], path, SNAPSHOT_VERSION)
+            version = file.metadata()["format_version"]
+            require_format(version, path, SNAPSHOT_VERSION)
             secret = _secret_in(file.metadata())
             arrays: Arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        arrays = migrations.snapshot(arrays)
+        arrays = migrations.snapshot(arrays) if version == "1" else arrays
         rows = without_prefix(arrays, _ROWS)
         inputs: Encoded = CompactRows(int(rows.pop("width")), **rows) if rows else arrays["inputs"]
         codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}

@@ -181,11 +181,11 @@ def _estimate(
 
     Larger and larger synthetic tables are timed, until the work on the rows outweighs a round's
     fixed cost. Distinct rows miss the processor's cache, and identical rows queue to add to the
-    same sums. So a linear or additive model is timed on both, and the slower time counts.
+    same sums. So any model but a network is timed on both, and the slower time counts.
     """
 
     def time_on(rows: int) -> float:
-        cases = [False, True] if plan.family.has_coefficients else [False]
+        cases = [False] if plan.network else [False, True]
         tables = (_synthetic(plan.data, rows, are_identical) for are_identical in cases)
         return max(run(partial(_time_release, plan, model, release, table)) for table in tables)
 
@@ -244,13 +244,16 @@ def _synthetic(schema: Schema, rows: int, are_identical: bool) -> Records:
         features[:] = random.uniform(-1, 1, (distinct, features.shape[1]))
 
     codes = {name: integers(count) for name, count in schema.coded.items()}
-    if schema.inputs:
-        inputs: Encoded = schema.inputs.synthetic(random, rows)
+    if schema.external:
+        logits = np.resize(random.normal(0, 3, (distinct, schema.outputs)), (rows, schema.outputs))
+        inputs: Encoded = np.column_stack([logits, integers(len(schema.classes))])
+    elif schema.inputs:
+        inputs = schema.inputs.synthetic(random, rows)
     else:
         counts = {name: at.stop - at.start for name, at in schema.indicator_slices.items()}
         indicators = {name: integers(2 * n)[:, None] == np.arange(n) for name, n in counts.items()}
         inputs = build_rows(schema, rows, codes, fill, indicators)
-    labels = integers(len(schema.classes) or 1)
+    labels = integers(len(schema.classes) if schema.classes and schema.labelled else 1)
     targets = random.uniform(*schema.span, rows) if schema.range else None
     return Records(inputs, labels, codes, np.arange(rows), targets)
 

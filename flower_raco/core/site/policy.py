@@ -85,7 +85,7 @@ def row_bytes(schema: Schema) -> int:
 
     A categorical column stores a code and the index of its one-hot feature, however many categories
     it has. A shape function of an additive model stores the indices and values of two features. An
-    indicator takes as much as a number.
+    indicator takes as much as a number, and so does each output of an external model.
 
     Args:
         schema: The job's `[data]` section, which declares the columns.
@@ -94,7 +94,8 @@ def row_bytes(schema: Schema) -> int:
     numbers = (
         len(schema.all_indicators) + len(schema.coded) + 3 * len(schema.curves) + _EXTRA_NUMBERS
     )
-    return columns + 8 * numbers
+    outputs = schema.outputs + 1 if schema.external else 0
+    return columns + 8 * (numbers + outputs)
 
 
 class Policy(Settings):

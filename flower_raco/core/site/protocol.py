@@ -260,7 +260,7 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
         arrays = unpack(body)
     except (SafetensorError, ValueError, TypeError, KeyError) as error:
         raise Refusal(Code.MALFORMED, f"a malformed broadcast: {error}") from None
-    if plan.family.has_coefficients:  # This is safe: the coordinator could have sent the zeros.
+    if not plan.network:  # This is safe: the coordinator could have sent the zeros.
         arrays.setdefault("parameters", np.zeros(plan.dimensions.parameters))
     for name in {"parameters", *scalars, *arrays}:
         array = arrays.get(name)

@@ -74,6 +74,8 @@ class Column(Settings, ABC):
     """The table column to read, if it differs from the entry's name. Job files call it `from`."""
     unit: Symbol | None = optional()
     """The unit that a number's cells may carry, such as "%", or a unit of time such as "days"."""
+    model_output: Annotated[bool, Field(strict=True)] = optional(False)
+    """Whether an external model computed the cells. The guarantee then depends on that model."""
 
     expected: ClassVar[str]
     """What the column's cells should be, such as "a number", for use in warnings."""

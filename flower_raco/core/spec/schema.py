@@ -34,6 +34,7 @@ from flower_raco.core.spec.columns import (
     Symbol,
     as_column,
 )
+from flower_raco.core.spec.external import ExternalOutputs
 from flower_raco.core.spec.inputs import Inputs, OneOrSeveral
 from flower_raco.core.spec.parsing import DecimalMark, NumberFormat, Thousands
 from flower_raco.core.spec.values import Banding, Bands, MergedCategories, Values
@@ -133,6 +134,10 @@ class Schema(Settings):
     """Whether numbers and dates get a missing-value feature. A job's `model.indicators` sets it."""
     for_query: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether records store if each number was an integer, a fraction or empty, as queries need."""
+    external: ExternalOutputs | None = optional()
+    """The columns with an external model's outputs, which records then hold instead of features."""
+    labelled: Annotated[bool, Field(strict=True)] = optional(True)
+    """Whether the label is read. In a validation without labels, every row has the first class."""
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -186,14 +191,32 @@ class Schema(Settings):
             > MAX_RANGES
         ):
             raise ValueError(f"a job may have at most {MAX_RANGES:,} prefixes and ranges of codes")
-        if not self.read_by_model:
-            raise ValueError("columns must declare at least one feature")
         if self.width > MAX_FEATURES:
             raise ValueError(
                 f"the columns encode to {self.width:,} features and the limit is "
                 f"{MAX_FEATURES:,}; declare fewer categories"
                 + (", or use the linear model" if self.curves else "")
             )
+        return self
+
+    @model_validator(mode="after")
+    def _suits_a_validation(self) -> Self:
+        if self.range and (self.external or not self.labelled):
+            raise ValueError(
+                "a regression needs its labels, and has no scores or predicted classes"
+            )
+        if not self.external:
+            return self
+        if self.features or self.input or self.for_query:
+            raise ValueError("with an external model's outputs, columns only define groups")
+        if len(self.external.scores) not in (0, self.outputs):
+            needed = f"{self.outputs} columns of scores, one for each class in order"
+            if self.outputs == 1:
+                needed = f"one column of scores, with the probability of {self.classes[1]!r}"
+            raise ValueError(f"the job's {len(self.classes)} classes need {needed}")
+        for role, name in (("label", self.label), ("person", self.person)):
+            if name in self.external.columns:
+                raise ValueError(f"{name!r} is the {role}, and cannot be a model's output too")
         return self
 
     def as_table(self) -> dict[str, Any]:
@@ -213,10 +236,12 @@ class Schema(Settings):
 
     @property
     def names(self) -> list[str]:
-        """The names of all the table columns that training reads, with the label first."""
+        """The names of all the table columns that a run reads, with any label first."""
         arrays = self.inputs.columns if self.inputs else []
         others = filter(None, [self.person, *arrays])
-        return list(dict.fromkeys([self.label, *self.sources.values(), *others]))
+        label = [self.label] if self.labelled else []
+        outputs = self.external.columns if self.external else []
+        return list(dict.fromkeys([*label, *self.sources.values(), *others, *outputs]))
 
     @property
     def inputs(self) -> Inputs | None:
@@ -226,6 +251,8 @@ class Schema(Settings):
     @property
     def read_by_model(self) -> list[str]:
         """The names of the table columns that are needed to make a prediction."""
+        if self.external:
+            return self.external.columns
         sources = (column.reads(name) for name, column in self.features.items())
         return self.inputs.columns if self.inputs else list(dict.fromkeys(sources))
 
@@ -233,6 +260,12 @@ class Schema(Settings):
     def features(self) -> dict[str, Column]:
         """The entries of `columns` that the model sees."""
         return {name: c for name, c in self.columns.items() if c.feature and not self.input}
+
+    @property
+    def from_other_models(self) -> list[str]:
+        """The table columns that hold an external model's outputs, as features or to validate."""
+        marked = [c.reads(name) for name, c in self.columns.items() if c.model_output]
+        return list(dict.fromkeys([*marked, *(self.external.columns if self.external else ())]))
 
     @property
     def coded(self) -> dict[str, int]:

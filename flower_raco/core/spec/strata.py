@@ -71,10 +71,11 @@ class Partition:
         self.columns = tuple(groups)
         self.classes = schema.classes or (0,)  # Regression puts every row in class 0.
         self.label = schema.label
-        labels = {schema.label: self.classes} if by_label else {}
+        known = self.classes if schema.labelled else self.classes[:1]
+        labels = {schema.label: known} if by_label else {}
         self.shape = (*(len(each) + 1 for each in groups.values()), *map(len, labels.values()))
         self.split_by = (*groups, *labels)
-        self.labels = len(self.classes) if by_label else 1
+        self.labels = len(known) if by_label else 1
         """The number of consecutive strata that each group has, one for each label."""
         self.span = slice(start, start + math.prod(self.shape))
         self._values = {**groups, **labels, PREDICTION: self.classes}
@@ -237,6 +238,12 @@ class Strata:
         return min(
             candidates, key=lambda partition: (-partition.weight, math.prod(partition.shape))
         )
+
+    @cached_property
+    def group_columns(self) -> dict[str, Sequence[Value]]:
+        """The categories of each of the table's columns by which any partition is split."""
+        names = (name for names in self.crossings for name in names if name not in (SITE, START))
+        return {name: self._categories(name) for name in names}
 
     def locate(self, labels: Ints, codes: Mapping[str, Ints], site: str | None) -> Ints:
         """Find each record's stratum (its combination of groups and label) in each partition.

@@ -13,6 +13,8 @@ from flower_raco.core.statistics.micro_batch import MicroBatch
 
 MAX_MOMENTS_WIDTH = 2_000
 """The most features for which a site releases second moments: n features give n^2 numbers."""
+MAX_BREAKDOWN = 2**20
+"""The most numbers in a sum by site or by group, whose array a site fills for each micro-batch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +29,7 @@ class Dimensions:
     @property
     def family(self) -> ModelFamily:
         """The kind of model, as far as the plan shows it: a plan never names a network."""
-        return planned_family(self.network)
+        return planned_family(self.strata.schema, self.network)
 
     @property
     def width(self) -> int:
@@ -95,6 +97,13 @@ class Statistic(ABC):
     """The statistic's name in reports and on a site operator's approval screen."""
     arguments: ClassVar[tuple[Argument, ...]] = ()
     """What the statistic reads from a request, apart from the model and its loss."""
+    needs_features: ClassVar[bool] = True
+    """Whether the statistic may read more than a row's strata, label, logits and prediction.
+
+    Nothing else is known of an external model's rows.
+    """
+    is_by_site: ClassVar[bool] = False
+    """Whether the sum keeps each site's rows apart, and so shows them to the other parties."""
     needs_gradients: ClassVar[bool] = False
     """Whether the statistic reads per-record gradients."""
     needs_softmax_slope: ClassVar[bool] = False
@@ -147,6 +156,21 @@ class Statistic(ABC):
         Raises:
             ValueError: If the statistic does not suit the plan's data or model.
         """
+
+    def require_small(self, size: int) -> None:
+        """Check the size of a sum that has a part for each site or each group.
+
+        Args:
+            size: How many numbers the sum has.
+
+        Raises:
+            ValueError: If that is more than `MAX_BREAKDOWN`.
+        """
+        if size > MAX_BREAKDOWN:
+            raise ValueError(
+                f"the sum “{self.title}” needs {size:,} numbers, and the limit is "
+                f"{MAX_BREAKDOWN:,}; use fewer sites, groups or classes"
+            )
 
     @abstractmethod
     def sum(self, rows: MicroBatch) -> DeviceArray:

@@ -6,6 +6,8 @@ sensitivities below, P is the sum of the partitions' squared weights.
 """
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +26,7 @@ class Sizes(Statistic):
     """
 
     title = "counts by label and group"
+    needs_features = False
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return (dimensions.strata.count,)
@@ -47,6 +50,7 @@ class PredictionCounts(Statistic):
     """
 
     title = "histogram of predictions"
+    needs_features = False
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return dimensions.strata.shape
@@ -57,7 +61,7 @@ class PredictionCounts(Statistic):
     def sum(self, rows: MicroBatch) -> DeviceArray:
         shape, classes = rows.strata.shape, rows.strata.shape[1]
         portions = exact.weights_in_units(rows.by_partition(rows.predicted_weights), classes)
-        counts = count_predictions(rows.located, loss.predictions(rows.logits), portions, shape)
+        counts = count_predictions(rows.located, rows.predictions, portions, shape)
         return classes * counts - counts.sum(1)[:, None]
 
 
@@ -82,7 +86,7 @@ class CorrectMinusWrong(Statistic):
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
         halves = exact.weights_in_units(rows.by_partition(rows.predicted_weights), 2)
-        signed = rows.xp.where(loss.predictions(rows.logits) == rows.labels, halves, -halves)
+        signed = rows.xp.where(rows.predictions == rows.labels, halves, -halves)
         return count_sizes(rows.located, signed, rows.strata.count)
 
 
@@ -126,6 +130,7 @@ class Scores(Statistic):
 
     title = "histogram of scores by label"
     arguments = (SCORE_EDGES,)
+    needs_features = False
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return dimensions.outputs, 2, BINS
@@ -134,15 +139,92 @@ class Scores(Statistic):
         return math.sqrt(dimensions.outputs)
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
-        schema, probabilities = rows.strata.schema, loss.probabilities(rows.logits)
-        weights = rows.weights_by_label.clip(max=row_weight(schema.person))
-        terms = exact.truncate(weights * (rows.predicted_weights > 0), exact.BITS)
-        thresholds = loss.tempered_softmax(SCORE_EDGES.value_in(rows)[None])[0].tolist()
-        counts = []
-        for label in range(len(probabilities))[-schema.outputs :]:
-            bins = sum(probabilities[label] > threshold for threshold in thresholds)
-            counts.append(rows.xp.bincount(bins + BINS * (rows.labels == label), terms, 2 * BINS))
+        terms = exact.truncate(_score_weights(rows), exact.BITS)
+        counts = [rows.xp.bincount(each.indices, terms, 2 * BINS) for each in _binned(rows)]
         return rows.xp.stack(counts).reshape(-1, 2, BINS)
+
+
+class GroupScores(Scores):
+    """The histograms of `Scores` for each category of each of the table's group columns.
+
+    Each column has one more category, for empty and undeclared cells. A row is in one category of
+    each column, so with G columns and L logits, the L2 sensitivity is sqrt(G L).
+    """
+
+    title = "histogram of scores by label and group"
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        groups = sum(len(each) + 1 for each in dimensions.strata.group_columns.values())
+        return groups, *super().shape(dimensions)
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return math.sqrt(len(dimensions.strata.group_columns) * dimensions.outputs)
+
+    def require_fit(self, dimensions: Dimensions) -> None:
+        if not dimensions.strata.group_columns:
+            raise ValueError("scores by group need a constraint with a group column")
+        self.require_small(math.prod(self.shape(dimensions)))
+
+    def sum(self, rows: MicroBatch) -> DeviceArray:
+        terms, binned = exact.truncate(_score_weights(rows), exact.BITS), list(_binned(rows))
+        blocks = []
+        for codes, categories in zip(rows.groups, rows.strata.group_columns.values(), strict=True):
+            starts, size = 2 * BINS * codes, 2 * BINS * (len(categories) + 1)
+            counts = [rows.xp.bincount(starts + each.indices, terms, size) for each in binned]
+            blocks.append(rows.xp.stack([each.reshape(-1, 2, BINS) for each in counts], 1))
+        return rows.xp.concatenate(blocks)
+
+
+class ScorePositions(Scores):
+    """For each count of `Scores`, the sum of where its rows' probabilities lie within their bin.
+
+    A position runs from -1/2 at the bin's lower edge to 1/2 at its upper edge, and is clamped to
+    that range whatever the edges are. A row adds its position times its weight in `Scores`, so the
+    L2 sensitivity is half of that of `Scores`. The two sums give each bin's mean probability.
+    """
+
+    title = "positions of the scores within their bins"
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return super().sensitivity(dimensions) / 2
+
+    def sum(self, rows: MicroBatch) -> DeviceArray:
+        xp, weights, sums = rows.xp, _score_weights(rows), []
+        ends = xp.asarray([0.0, *_thresholds(rows), 1.0], dtype=xp.float64, device=weights.device)
+        for probabilities, indices in _binned(rows):
+            low, high = ends[indices % BINS], ends[indices % BINS + 1]
+            positions = xp.nan_to_num((probabilities - low) / (high - low)).clip(0, 1) - 0.5
+            sums.append(
+                xp.bincount(indices, exact.truncate(positions * weights, exact.BITS), 2 * BINS)
+            )
+        return xp.stack(sums).reshape(-1, 2, BINS)
+
+
+class _Binned(NamedTuple):
+    """One class's probability for each row, and the row's index in that class's two histograms."""
+
+    probabilities: DeviceArray
+    indices: DeviceArray
+
+
+def _binned(rows: MicroBatch) -> Iterator[_Binned]:
+    """Place the rows in the histograms of each class that has a score."""
+    probabilities, thresholds = loss.probabilities(rows.logits), _thresholds(rows)
+    for label in range(len(probabilities))[-rows.strata.schema.outputs :]:
+        bins = sum(probabilities[label] > threshold for threshold in thresholds)
+        yield _Binned(probabilities[label], bins + BINS * (rows.labels == label))
+
+
+def _thresholds(rows: MicroBatch) -> list[float]:
+    """Return the request's bin edges as probabilities."""
+    thresholds: list[float] = loss.tempered_softmax(SCORE_EDGES.value_in(rows)[None])[0].tolist()
+    return thresholds
+
+
+def _score_weights(rows: MicroBatch) -> DeviceArray:
+    """Return each row's weight in a histogram of scores, or 0 if its logits are not finite."""
+    weights = rows.weights_by_label.clip(max=row_weight(rows.strata.schema.person))
+    return weights * (rows.predicted_weights > 0)
 
 
 def row_weight(person: str | None) -> float:

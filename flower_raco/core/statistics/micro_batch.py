@@ -27,7 +27,7 @@ class PlacedRecords:
     """
 
     def __init__(self, records: Records, model: Model, strata: Strata, site: str) -> None:
-        self.model, self.strata, self._records = model, strata, records
+        self.model, self.strata, self.site, self._records = model, strata, site, records
         self.inputs = model.place_inputs(records.inputs)
         self.labels, self.weights = model.place(records.labels), model.place(records.weights)
         self.located = model.place(strata.locate(records.labels, records.codes, site))
@@ -42,6 +42,11 @@ class PlacedRecords:
         """Each cell's integer code, such as its category's index, as (coded columns, rows)."""
         codes = self._records.codes
         return self.model.place(np.stack([codes[name] for name in self.strata.schema.coded]))
+
+    @cached_property
+    def groups(self) -> list[DeviceArray]:
+        """Each row's category index in each of `Strata.group_columns`."""
+        return [self.model.place(self._records.codes[name]) for name in self.strata.group_columns]
 
     @cached_property
     def weights_by_label(self) -> DeviceArray:
@@ -88,6 +93,8 @@ class MicroBatch:
         may_share_logits = records.model.predicts_as_it_trains or broadcast.prices is None
         self._has_one_pass = trains and may_share_logits
         self.broadcast, self.strata, self.is_noised = broadcast, records.strata, is_noised
+        self.site = records.site
+        """The name of the site that holds the rows."""
         self.weights = records.weights[indices]
         """Each row's weight. The weights of one person's rows add up to at most 1."""
         self.located = records.located[:, indices]
@@ -146,6 +153,11 @@ class MicroBatch:
         return self._records.codes[:, self._indices]
 
     @property
+    def groups(self) -> list[DeviceArray]:
+        """Each row's category index in each of `Strata.group_columns`."""
+        return [codes[self._indices] for codes in self._records.groups]
+
+    @property
     def weights_by_label(self) -> DeviceArray:
         """Each row's weight in a sum by label, as `PlacedRecords.weights_by_label` defines it."""
         return self._records.weights_by_label[self._indices]
@@ -159,6 +171,11 @@ class MicroBatch:
     def logits(self) -> DeviceArray:
         """The model's outputs, as an array with one row per logit and one column per record."""
         return self._forward.logits if self._has_one_pass else self._model.predict(self.inputs)
+
+    @property
+    def predictions(self) -> DeviceArray:
+        """The index of each row's predicted class."""
+        return self._model.decisions(self.inputs, self.logits)
 
     @cached_property
     def predicted_weights(self) -> DeviceArray:

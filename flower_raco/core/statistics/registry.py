@@ -3,7 +3,7 @@
 The tests in `tests/statistics/test_additivity.py` run on every entry, including any new one.
 """
 
-from flower_raco.core.statistics import columns, counts, moments, regression, training
+from flower_raco.core.statistics import by_site, columns, counts, moments, regression, training
 from flower_raco.core.statistics.base import Statistic
 
 STATISTICS: dict[str, type[Statistic]] = {
@@ -18,6 +18,11 @@ STATISTICS: dict[str, type[Statistic]] = {
     "near_count": training.BoundaryCount,
     "slopes": training.Slopes,
     "scores": counts.Scores,
+    "group_scores": counts.GroupScores,
+    "score_positions": counts.ScorePositions,
+    "sizes_by_site": by_site.SizesBySite,
+    "histogram_by_site": by_site.PredictionCountsBySite,
+    "scores_by_site": by_site.ScoresBySite,
     "lifted_moments": moments.LiftedMoments,
     "residuals": regression.Residuals,
     "fine_residuals": regression.FineResiduals,
