@@ -165,7 +165,7 @@ def _for_one_site(shared: Run, site: str, is_named: bool) -> tuple[Job, list[str
     def is_measurable(constraint: Constraint) -> bool:
         if START in constraint.columns and not shared._earlier:
             return False
-        if isinstance(constraint, Custom) and SITE in constraint.columns and not is_named:
+        if isinstance(constraint, Custom) and SITE in constraint.rate_columns and not is_named:
             return False
         try:
             shared.job.replace(constraints=[constraint], federation={}).inequalities((site,))

@@ -317,9 +317,10 @@ def held_rates(
     for index, constraint in enumerate(job.constraints):
         if not (isinstance(constraint, Compared) and SITE in constraint.by):
             continue
-        strata = Strata(job.data, group_columns_for([constraint.by]), ("here",))
-        partition = strata.partition_for(constraint.by)
-        singles = Inequalities(super(Compared, constraint).inequalities_in(partition), partition)
+        strata = Strata(job.data, group_columns_for([constraint.columns]), ("here",))
+        partition = strata.partition_for(constraint.columns)
+        uncompared = super(Compared, constraint).inequalities_in
+        singles = Inequalities(constraint.in_each_segment(uncompared, partition), partition)
         members = SiteBound.of(singles, strata, records, probabilities).members
         before = singles.metrics(singles.values(members @ np.eye(len(probabilities))[shared]))
         estimate = results[index].estimate if index < len(results) else None

@@ -19,6 +19,7 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import PrivacyWarning, UserError, suggestion
 from flower_raco.core.base.settings import in_plain_python
 from flower_raco.core.records.cells import as_frame, stored_values
+from flower_raco.core.spec.strata import SITE
 from flower_raco.job.job import as_constraint
 
 _LABEL = "the label"
@@ -101,8 +102,8 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 Values may be missing. A column is categorical if `categories` names it, it has a
                 categorical dtype, or it holds text other than numbers.
             y: Each row's class.
-            sensitive_features: One or more columns that define the constraints' groups. The model
-                does not see them.
+            sensitive_features: One or more columns that define the constraints' groups, including
+                any that a constraint is `within`. The model does not see them.
 
         Returns:
             The fitted estimator.
@@ -230,7 +231,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             name
             for each in self._listed()
             for name in (["a group"] if isinstance(each, str) else as_constraint(each).columns)
-        } - {_LABEL}
+        } - {_LABEL, SITE}
         if given is None:
             if named:
                 raise UserError(f"a constraint needs {min(named)}; pass sensitive_features to fit")

@@ -11,7 +11,9 @@ from flower_raco.constraints import resolution
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.estimate import Estimate, estimate
 from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.constraints.within import phrase_for
 from flower_raco.core.base.errors import listing
+from flower_raco.core.spec.strata import SITE, START
 
 _FACTORS = (1.5, 2, 3, 5, 10, 20, 50, 100)
 """The factors by which the advice may suggest more records or less noise. Coarse on purpose."""
@@ -65,8 +67,8 @@ def _explain_miss(
 ) -> str:
     """Explain why a constraint is violated, by the first cause that fits.
 
-    The causes are privacy noise, a conflict with other constraints, too few steps and weak
-    features.
+    The causes are privacy noise, a conflict with other constraints, a conflict between the
+    segments of `within`, too few steps and weak features.
     """
     constraint, worst = result.constraint, result.worst
     assert worst is not None
@@ -87,6 +89,14 @@ def _explain_miss(
             f"{miss} The constraint may conflict with {listing(rivals)}. Try {looser}, loosen the "
             "other constraints, or add more informative features."
         )
+    if constraint.scope.segments > 1:
+        remedies = [looser, "better features", "more steps"]
+        if SITE in constraint.scope.within:
+            remedies.append("adapting the model at each site")
+        return (
+            f"{miss} The same model must meet the bound{phrase_for(constraint.scope.within)}, and "
+            f"what helps in one may harm in another. Try {', or '.join(remedies)}."
+        )
     if _holds_for_a_constant_model(constraint, histogram):
         return (
             f"{miss} Even a constant model can meet this bound, so training ended before it got "
@@ -103,6 +113,7 @@ def _explain_unknown_rates(result: Estimate, epsilon: float | None) -> str:
     remedies = ["more records", "a larger epsilon"] if epsilon else ["more records"]
     if result.constraint.scope.groups > 2:
         remedies += ["merging small groups", "removing empty groups from the job's categories"]
+    remedies += _merging_segments(result)
     return (
         f"There are too few records to measure the {unknown[0].what} for {groups}, which the "
         f"estimate leaves out. What would decide it: {', or '.join(remedies)}."
@@ -188,4 +199,11 @@ def _regrouping(result: Estimate, inequality: int) -> list[str]:
     """Suggest a regrouping, if any, that helps the smallest group in a constraint's inequality."""
     if result.constraint.rates[_smallest_rate(result, inequality)].is_undeclared:
         return ["filling in those rows' blank groups or declaring their categories in the job"]
-    return ["merging small groups"] if result.constraint.scope.groups > 2 else []
+    merging = ["merging small groups"] if result.constraint.scope.groups > 2 else []
+    return merging + _merging_segments(result)
+
+
+def _merging_segments(result: Estimate) -> list[str]:
+    """Suggest merging categories of the columns in `within`. Sites cannot be merged."""
+    columns = [name for name in result.constraint.scope.within if name not in (SITE, START)]
+    return [f"merging small categories of {' or '.join(columns)}"] if columns else []

@@ -86,10 +86,12 @@ def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | Non
     constraint, scope = estimate.constraint, estimate.constraint.scope
     if not (scope.undeclared and (scope.excludes_undeclared or estimate.left_out)):
         return None
-    counts = histogram.within(constraint.partition.span)
-    if np.abs(counts.mass[scope.undeclared[1]]).sum() < 1e-3:  # Only exact counts are this small.
+    counts, rows = histogram.within(constraint.partition.span), scope.undeclared[1]
+    if scope.within and constraint.is_undeclared.any():  # Some segments do count such rows.
+        rows = np.logical_or.reduce([rate.among for rate in estimate.left_out])
+    if np.abs(counts.mass[rows]).sum() < 1e-3:  # Only exact counts are this small.
         return None
-    rate = Rates([(scope.undeclared[1], constraint.partition.everyone)])
+    rate = Rates([(rows, constraint.partition.everyone)])
     share = rate_intervals(rate, counts, z_score(1))
     value = share.values[0] if share.known[0] else None
     return Estimated(estimate=value, interval=[share.low[0], share.high[0]])
@@ -108,10 +110,11 @@ def _describe_left_out(estimate: Estimate, share: Estimated) -> str:
     if scope.excludes_undeclared:
         return f"{who} are left out, as the job asks"
     are_in_some_rates = estimate.constraint.is_undeclared.any()
+    if scope.within and are_in_some_rates:
+        return f"rows with {scope.undeclared[0]} count, except those too few to judge, {amount}"
     if not are_in_some_rates and not (are_present and estimate.constraint.reads_label):
         return f"{who} are too few to judge and are left out"
-    has_several = scope.is_by_site or scope.within
-    names = (f"{r.what} for {r.group}" if has_several else r.what for r in estimate.left_out)
+    names = (f"{r.what} for {r.group}" if scope.is_by_site else r.what for r in estimate.left_out)
     rates = listing(dict.fromkeys(f"the {name}" for name in names), 3)
     return f"{who} are left out where they are too few to judge: in {rates}"
 

@@ -76,6 +76,7 @@ class Scope:
         groups: The number of declared groups.
         is_by_site: Whether the rates are measured at each site separately.
         within: The columns inside each of whose categories the bound must hold.
+        segments: The number of declared combinations of those categories.
         undeclared: The name and the mask of the records whose group is empty or not a declared
             category, if there can be any.
         excludes_undeclared: Whether the job exempts those records from the bound.
@@ -85,6 +86,7 @@ class Scope:
     groups: int = 1
     is_by_site: bool = False
     within: Sequence[str] = ()
+    segments: int = 1
     undeclared: tuple[str, Mask] | None = None
     excludes_undeclared: bool = False
 

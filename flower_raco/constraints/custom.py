@@ -134,7 +134,6 @@ class Custom(Constraint):
         return Scope(
             classes=tuple(predicted),
             is_by_site=SITE in self.columns,
-            within=self.within,
             undeclared=partition.undeclared(self.within),
         )
 

@@ -55,7 +55,7 @@ class Constraint(Settings, ABC):
             if name in self.rate_columns:
                 raise ValueError(
                     f"{name!r} is in `within`, so it cannot also be in `by` or in a rate: it has "
-                    f"only one value within each {name.lstrip('@')}"
+                    "only one value among the records that are compared"
                 )
         return self
 
@@ -104,7 +104,7 @@ class Constraint(Settings, ABC):
 
     @abstractmethod
     def scope(self, partition: Partition) -> Scope:
-        """Return which records and classes the constraint covers, including its segments.
+        """Return which records and classes the constraint covers.
 
         Args:
             partition: The strata (combinations of label and group) of the constraint's columns.
@@ -149,6 +149,7 @@ class Constraint(Settings, ABC):
                 "`within` cannot be the label; to compare groups for each label, use equalized_odds"
             )
         partition = strata.partition_for(self.columns)
+        segments = sum(1 for _ in partition.groups(self.within))
         return Inequalities(
             self.in_each_segment(self.inequalities_in, partition),
             partition,
@@ -158,7 +159,7 @@ class Constraint(Settings, ABC):
             self.reach,
             on_population=self.on == "population",
             reads_label=self.reads(partition.label),
-            scope=self.scope(partition),
+            scope=replace(self.scope(partition), within=self.within, segments=segments),
         )
 
 
@@ -223,7 +224,6 @@ class Named(Constraint):
             classes=self.bounded_classes(partition),
             groups=sum(1 for _ in partition.groups(self.by)),
             is_by_site=SITE in (*self.by, *self.within),
-            within=self.within,
             undeclared=partition.undeclared((*self.by, *self.within)),
             excludes_undeclared=not self.bounds_undeclared,
         )

@@ -8,7 +8,6 @@ it is bounded like any other.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 
 import numpy as np
 
@@ -124,7 +123,10 @@ def _estimate(constraint: Inequalities, histogram: Histogram, claims: int) -> Es
 
     def without(rates: Mask) -> Estimate:
         result = estimate(constraint.without(rates), histogram, claims)
-        return replace(result, left_out=tuple(compress(constraint.rates, rates)))
+        # In a segment of `within`, a rate also goes if all those that it is compared with go.
+        kept = set(result.constraint.rates)
+        dropped = (rate for rate in constraint.rates if rate.is_undeclared and rate not in kept)
+        return replace(result, left_out=tuple(dropped))
 
     empty, few = possibly_empty(constraint, histogram), ignored_rates(constraint, histogram)
     result = without(few)

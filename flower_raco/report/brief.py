@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from flower_raco.assessment.results import ConstraintResult, Estimated
 from flower_raco.constraints.named import Constraint
+from flower_raco.constraints.within import phrase_for
 from flower_raco.core.base.errors import listing
 from flower_raco.job.job import Job
 from flower_raco.report.report import Report
@@ -158,6 +159,12 @@ class Brief:
 
     def _requirement(self, constraint: Constraint, result: ConstraintResult) -> str:
         """Return a sentence on what a constraint requires, for a reader who knows no statistics."""
+        segments = phrase_for(constraint.within)
+        separately = f" This must hold separately{segments}." if segments else ""
+        return self._bound_in_words(constraint, result) + separately
+
+    def _bound_in_words(self, constraint: Constraint, result: ConstraintResult) -> str:
+        """Return a sentence that states a constraint's metric and its bound."""
         template = _REQUIREMENTS.get(constraint.kind)
         if template is None:
             return f"The metric “{result.name}” must be {result.limit} {result.bound:g}."

@@ -1,6 +1,8 @@
 """Computes a model's exact metrics on labelled data. The privacy guarantee does not cover them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +16,22 @@ from flower_raco.assessment.calibration import (
 from flower_raco.assessment.ranking import exact_auc
 from flower_raco.assessment.rates import assess_constraints, from_predictions
 from flower_raco.assessment.remarks import warnings_about
-from flower_raco.assessment.results import Assessment, Calibration, Estimated, Json
+from flower_raco.assessment.results import (
+    Assessment,
+    Calibration,
+    ConstraintResult,
+    Estimated,
+    Json,
+)
 from flower_raco.constraints.histogram import SampledHistogram
+from flower_raco.constraints.named import Constraint
 from flower_raco.core.base.arrays import Floats, Ints
-from flower_raco.core.base.errors import UserError
+from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.gradients import loss
 from flower_raco.core.records.embedding import Folder
 from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Records
-from flower_raco.core.spec.strata import Strata
+from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.core.statistics.micro_batch import count_predictions
 from flower_raco.inspection.embedding import PredictionEmbedder
 from flower_raco.inspection.sources import read_source
@@ -63,7 +72,8 @@ def measure(
         calibration: The run's calibration, if it has one, whose error is measured too.
         logits: The model, as a function from encoded inputs to logits.
         tables: The labelled records. If there are as many tables as sites, each table is treated as
-            the records of the site in the same position.
+            the records of the site in the same position. Otherwise, each table counts as a site of
+            its own for a constraint `within` the site, and other constraints by site are undecided.
     """
     table_logits = [logits(records.inputs) for records in tables]
     if job.data.range:
@@ -98,10 +108,41 @@ def _classification_metrics(
     job: Job, sites: tuple[str, ...], logits: Sequence[Floats], tables: Sequence[Records]
 ) -> Assessment:
     """Count predictions by label and group, and return the rates and each constraint's result."""
-    strata = Strata(job.data, job.crossings, sites)
-    table_sites = sites if len(tables) == len(sites) else [None] * len(tables)
+    is_site_by_site = len(tables) == len(sites)
+    own_sites: tuple[str, ...] = ()
+    if not is_site_by_site and any(SITE in each.within for each in job.constraints):
+        # A report puts "site" before each name, as in "site of table 1".
+        own_sites = tuple(f"of table {number}" for number in range(1, len(tables) + 1))
+    strata = Strata(job.data, job.crossings, sites + own_sites)
+    table_sites = sites if is_site_by_site else own_sites or [None] * len(tables)
     counts = np.zeros(strata.shape)
     for records, own, site in zip(tables, logits, table_sites, strict=True):
         located = strata.locate(records.labels, records.codes, site)
         counts += count_predictions(located, loss.predictions(own), records.weights, strata.shape)
-    return assess_constraints(job.inequalities(sites), SampledHistogram(counts), strata)
+    if is_site_by_site:
+        return assess_constraints(job.inequalities(sites), SampledHistogram(counts), strata)
+    constraints = [
+        each.inequalities(
+            replace(strata, absent=frozenset(sites if SITE in each.within else own_sites))
+        )
+        for each in job.constraints
+    ]
+    found = assess_constraints(constraints, SampledHistogram(counts), strata)
+    results = map(partial(_with_unknown_sites, sites), job.constraints, found.constraints)
+    return found.model_copy(update={"constraints": list(results)})
+
+
+def _with_unknown_sites(
+    sites: Sequence[str], constraint: Constraint, result: ConstraintResult
+) -> ConstraintResult:
+    """Say in a constraint's result what it means that the tables are not one for each site."""
+    if SITE in constraint.within:
+        scope = f"{result.scope}; each table given is taken to hold the rows of a single site"
+        return result.model_copy(update={"scope": scope})
+    if SITE in constraint.columns:
+        advice = (
+            "The rows' sites are unknown. What would decide it: one table for each site, in the "
+            f"order {listing(sites, 10)}."
+        )
+        return result.model_copy(update={"advice": advice})
+    return result

@@ -132,10 +132,9 @@ def _bounds(job: Job) -> set[tuple[object, ...]]:
     """
 
     def meaning(constraint: Constraint) -> tuple[object, ...]:
-        undeclared = (
-            constraint.undeclared if isinstance(constraint, Named) and constraint.by else ""
-        )
-        return constraint.title, constraint.bound, constraint.on, undeclared
+        has_groups = isinstance(constraint, Named) and (constraint.by or constraint.within)
+        undeclared = constraint.bounds_undeclared if has_groups else None
+        return constraint.title, constraint.bound, constraint.on, constraint.within, undeclared
 
     return {meaning(each) for each in job.constraints if not isinstance(each, Churn)}
 

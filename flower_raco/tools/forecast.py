@@ -4,7 +4,7 @@ It is computed from the job alone, so it reads no data and spends no budget.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from rich.console import Group, RenderableType
@@ -45,6 +45,8 @@ class ConstraintForecast(ReportModel):
         on: Whether the bound applies to the training records or to new records ("population").
         expected: The expected number of such records in all groups together. It is known only for
             "records with the label", and only if the rows and the share of positives are given.
+        groups: How many groups need that size. With `within`, a group counts once in each segment,
+            such as each site.
     """
 
     name: str
@@ -53,6 +55,7 @@ class ConstraintForecast(ReportModel):
     of: str
     on: Literal["records", "population"]
     expected: int | None
+    groups: int
 
 
 class Forecast(Guarantee):
@@ -104,7 +107,10 @@ def forecast(job: Job, sites: int, rows: int | None, positives: float | None = N
     warnings = list(_warnings(job, plan, rows))
     if rows and rows < needed:
         warnings.append(_too_few_rows_warning(job, plan, rows, needed))
-    fields |= {"constraints": list(_constraint_forecasts(job, plan, rows, positives))}
+    constraints = list(_constraint_forecasts(job, plan, rows, positives))
+    if rows:
+        warnings += _segment_warnings(job, constraints, rows)
+    fields |= {"constraints": constraints}
     result = Forecast(**guarantee_of(plan).given, **fields, warnings=warnings)
     people = None if job.data.person else rows
     return with_small_delta(result.completed(), plan, people)
@@ -130,7 +136,21 @@ def _constraint_forecasts(
             smallest_group=math.ceil(size) if math.isfinite(size) else None,
             of=of,
             expected=round(share * rows) if share and rows else None,
+            groups=inequalities.scope.groups * inequalities.scope.segments,
         )
+
+
+def _segment_warnings(
+    job: Job, forecasts: Sequence[ConstraintForecast], rows: int
+) -> Iterator[str]:
+    """Warn of each constraint whose `within` splits the rows into groups too small to judge."""
+    for constraint, entry in zip(job.constraints, forecasts, strict=True):
+        size, available = entry.smallest_group, rows if entry.expected is None else entry.expected
+        if constraint.within and size and entry.groups * size > available:
+            yield (
+                f"The verdict on {entry.name} is likely to be undecided. Its {entry.groups:,} "
+                f"groups need {size:,} {entry.of} each, and there are at most {available:,} in all."
+            )
 
 
 def _learning_text(job: Job, needed: int, positives: float | None) -> str | None:
