@@ -19,6 +19,7 @@ def describe(
     job: JobSource,
     data: Source | Sequence[Source],
     *,
+    by: str | None = None,
     out: str | PathLike[str] | None = None,
     split: int | None = None,
     images: str | PathLike[str] | None = None,
@@ -36,6 +37,8 @@ def describe(
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
         data: One table or site file, or a list with one for each site.
+        by: Also describe each group, and measure how far each column differs between the groups.
+            It is the label, a column with categories or bands, or "@site".
         out: A folder for the checkpoint and the answer.
         split: Split a single table at random over this many simulated sites.
         images: The folder that image paths are relative to. By default, each file's own folder.
@@ -48,6 +51,7 @@ def describe(
 
     Returns:
         The answer. Its `table` has the estimates, and its `job` is the job with tight bounds.
+        With `by`, it also has the tables `by_group` and `distances`, and the list `proxies`.
 
     Raises:
         UserError: If the job, the data or an option is invalid, or the ledger refuses the query.
@@ -62,8 +66,15 @@ def describe(
         >>> answer = describe(job, load_adult()[0], seed=0)
         >>> answer.job.data.columns["age"].max < 100
         True
+
+        Compare the ages of the two classes:
+
+        >>> table = describe(job, load_adult()[0], by="income", seed=0).by_group
+        >>> means = table[table["figure"] == "mean"]
+        >>> dict(zip(means["group"], means["estimate"].round()))
+        {'(all)': 39.0, '<=50K': 37.0, '>50K': 44.0}
     """
-    query = QueryCoordinator("describe", as_job(job))
+    query = QueryCoordinator("describe", as_job(job), by=by)
     options = Options(split, images, ledger, resume, seed, device, out, progress)
     return cast(Description, in_process(lambda _: query, query.job, data, options))
 

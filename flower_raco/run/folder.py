@@ -17,7 +17,8 @@ FILES = ("model.safetensors", JOB, "history.csv", PAGE, REPORT)
 """The files of a finished run. The report is written last, so a folder that has it is finished."""
 SYNTHETIC, COMPONENTS = "synthetic.csv", "components.csv"
 COVARIANCE, COVARIANCE_NOISE = "covariance.csv", "covariance_noise.csv"
-_QUERY_FILES = ANSWER, SYNTHETIC, COMPONENTS, COVARIANCE, COVARIANCE_NOISE
+BY_GROUP, DISTANCES = "by_group.csv", "distances.csv"
+_QUERY_FILES = ANSWER, BY_GROUP, DISTANCES, SYNTHETIC, COMPONENTS, COVARIANCE, COVARIANCE_NOISE
 START_MODEL = "start.safetensors"
 """The file of the warm-start model, saved if a churn constraint compares predictions with it."""
 FINGERPRINT = ".fingerprint"

@@ -86,6 +86,19 @@ def test_an_honest_query_passes_and_most_of_its_epsilon_is_found(query, person):
     assert 0.7 <= audit(asking.job, 3, stages=asking.stages).audited_epsilon <= 1
 
 
+@pytest.mark.parametrize(("by", "person"), [("@site", None), ("sex", "id")])
+def test_an_honest_description_by_group_passes_and_most_of_its_epsilon_is_found(by, person):
+    asking = QueryCoordinator("describe", job(data={"person": person}), by=by)
+    assert 0.7 <= audit(asking.job, 2, stages=asking.stages, rounds=30).audited_epsilon <= 1
+
+
+@pytest.mark.parametrize("statistic", ["group_counts", "group_bins", "group_moments"])
+def test_a_sum_by_group_with_a_third_of_its_sensitivity_is_caught(monkeypatch, statistic):
+    wrap(monkeypatch, STATISTICS[statistic], "sensitivity", lambda own, *given: own(*given) / 3)
+    asking = QueryCoordinator("describe", job(), by="y")
+    assert audit(asking.job, 1, stages=asking.stages, rounds=30).is_exceeded
+
+
 def test_a_list_that_ignores_its_cap_is_caught(monkeypatch):
     columns = {"x": {"any_of": list("abcdefghijklmnop"), "separator": ";", "at_most": 3}}
     asking = QueryCoordinator("describe", job(data={"columns": columns}))

@@ -160,6 +160,8 @@ MODELS = {
 """For each: its schema, what makes its network, and the path that its gradients must take."""
 LABEL_APART = "ten classes", "people", "vectorised"
 """The models whose plans give the label a partition of its own, in which a record weighs less."""
+QUERY_GROUPS = {"query of people": [], "query of kinds": ["@site"]}
+"""The queries whose groups are the label's classes or the sites, and not a column's categories."""
 
 
 def as_csv(path, rows):
@@ -245,6 +247,8 @@ def model_and_plans(name):
             plan = {"data": schema, "crossings": [[], ["group"]], "network": model.signature}
             if name in LABEL_APART:
                 plan |= {"crossings": [["group"]], "label_apart": True}
+            if name in QUERY_GROUPS:
+                plan |= {"crossings": [QUERY_GROUPS[name]]}
             plan |= {"epsilon": None, "delta": 1e-5, "trust": "local", "colluders": 0, "sites": 2}
             try:
                 plans[statistic] = Plan(**plan, stages=[{"releases": [release | more]}])
@@ -286,11 +290,16 @@ def broadcasts(name, statistic):
     common = encode(as_frame(None, [COMMON]), plan.data)
     edges = on_thresholds(lambda q: sums(common, model, plan, q) * exact.UNIT, plan, model)
     soft = [plain.replace(temperature=0.01)] if STATISTICS[statistic].needs_softmax_slope else []
-    if statistic == "bins":  # Edges in no order, some of them just at the common row's features.
+    if statistic in ("bins", "group_bins"):
+        # Edges in no order, some of them just at the common row's features.
         spans, names = plan.data.feature_slices, np.array(list(plan.data.columns))
         starts = [spans[name].start for name in names[numeric_indices(plan.data)]]
         at_common = exact.rounded(common.inputs.dense()[0, starts, None], exact.FEATURE_BITS)
         edges = [plain.replace(edges=at_common + rng.integers(-1, 2, (len(starts), EDGES)) * 0.3)]
+    if statistic == "group_moments":  # Limits in either order, equal, or as near as they can be.
+        count = len(numeric_indices(plan.data))
+        lows, gaps = rng.uniform(-1.2, 1.2, (count, 1)), (0.7, -0.7, 0, 1e-15, 1e12)
+        edges = [plain.replace(limits=lows + np.array([0, gap])) for gap in gaps]
     ends = {"largest_error": 3.0, "largest_gain": 0.5, "largest_loss": 2.0}
     fitting = [
         plain.replace(radius=radius, feature_share=0.75, centre=0.3, **ends)

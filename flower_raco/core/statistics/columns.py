@@ -12,8 +12,8 @@ Matching such moments is due to Wang et al. (2016) and Musco et al. (2025).
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import ClassVar
 
@@ -75,16 +75,24 @@ def even_edges(numbers: int) -> DeviceArray:
     return np.tile(np.linspace(-1, 1, EDGES), (numbers, 1))
 
 
-def _dense_slices(schema: Schema) -> dict[str, slice]:
-    """Return the slice of a row's dense features that each number and each list occupies."""
+def dense_slices(schema: Schema) -> dict[str, slice]:
+    """Return the slice of a row's dense features that each number and each list occupies.
+
+    Args:
+        schema: The query's schema.
+    """
     widths = {name: each.width for name, each in schema.columns.items() if not each.categories}
     return dict(zip(widths, consecutive_slices(widths.values()), strict=True))
 
 
-def _numeric_cells(rows: MicroBatch) -> tuple[DeviceArray, DeviceArray]:
-    """Return the numeric features, and which of their cells hold amounts, as (columns, rows)."""
+def numeric_cells(rows: MicroBatch) -> tuple[DeviceArray, DeviceArray]:
+    """Return the numeric features, and which of their cells hold amounts, as (columns, rows).
+
+    Args:
+        rows: One micro-batch of a query's records.
+    """
     schema = rows.strata.schema
-    slices = _dense_slices(schema).items()
+    slices = dense_slices(schema).items()
     starts = [at.start for name, at in slices if isinstance(schema.columns[name], NumberColumn)]
     return rows.inputs.rows.numbers.T[starts], rows.codes[numeric_indices(schema)] < FIRST_SPECIAL
 
@@ -123,7 +131,7 @@ class Counts(ColumnStatistic):
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
         schema, weights = rows.strata.schema, exact.weights_in_units(rows.weights)
-        counts, dense = [], _dense_slices(schema)
+        counts, dense = [], dense_slices(schema)
         for codes, (name, count) in zip(rows.codes, schema.coded.items(), strict=True):
             if isinstance(schema.columns[name], ListColumn):
                 counts.append(weights @ rows.inputs.rows.numbers[:, dense[name]])
@@ -132,16 +140,19 @@ class Counts(ColumnStatistic):
         return rows.xp.concatenate(counts)
 
 
-def _shape_of_edges(dimensions: Dimensions) -> tuple[int, ...] | None:
+def for_each_number(length: int, dimensions: Dimensions) -> tuple[int, ...] | None:
+    """Return the shape of a query's argument with a row for each numeric column, if there are any.
+
+    Args:
+        length: The length of a row.
+        dimensions: The plan's strata, and the sizes of its data and model.
+    """
     schema = dimensions.strata.schema
-    return (
-        (len(numeric_indices(schema)), EDGES)
-        if schema.for_query and numeric_indices(schema)
-        else None
-    )
+    numbers = len(numeric_indices(schema))
+    return (numbers, length) if schema.for_query and numbers else None
 
 
-BIN_EDGES = Argument("edges", is_positive=False, shape=_shape_of_edges)
+BIN_EDGES = Argument("edges", is_positive=False, shape=partial(for_each_number, EDGES))
 """The bin edges of each numeric column, on its feature's scale. The default is `even_edges`."""
 
 
@@ -160,23 +171,31 @@ class Bins(ColumnStatistic):
         return len(numeric_indices(dimensions.strata.schema)), EDGES + 1
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        return math.sqrt(self.shape(dimensions)[0])
+        return math.sqrt(len(numeric_indices(dimensions.strata.schema)))
 
     def require_fit(self, dimensions: Dimensions) -> None:
         super().require_fit(dimensions)
-        if not self.shape(dimensions)[0]:
-            raise ValueError("histograms need at least one numeric column")
+        if not numeric_indices(dimensions.strata.schema):
+            raise ValueError(f"the {self.title} need at least one numeric column")
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
-        features, are_filled = _numeric_cells(rows)
-        edges = BIN_EDGES.value_in(rows)
-        edges = even_edges(len(features)) if edges is None else edges
-        weights, counts = exact.weights_in_units(rows.weights), []
-        for column, values in enumerate(features):
-            column_edges = rows.xp.asarray(edges[column].copy(), device=features.device)
-            bins = (values > column_edges[:, None]).sum(0)
-            counts.append(rows.xp.bincount(bins, weights * are_filled[column], EDGES + 1))
-        return rows.xp.stack(counts)
+        return rows.xp.stack([rows.xp.bincount(*each, EDGES + 1) for each in binned_cells(rows)])
+
+
+def binned_cells(rows: MicroBatch) -> Iterator[tuple[DeviceArray, DeviceArray]]:
+    """Yield each numeric column's bin for every row, and the row's weight in fixed-point units.
+
+    The weight is 0 if the cell holds no amount.
+
+    Args:
+        rows: One micro-batch of a query's records.
+    """
+    features, are_filled = numeric_cells(rows)
+    edges, weights = BIN_EDGES.value_in(rows), exact.weights_in_units(rows.weights)
+    edges = even_edges(len(features)) if edges is None else edges
+    for column, values in enumerate(features):
+        column_edges = rows.xp.asarray(edges[column].copy(), device=features.device)
+        yield (values > column_edges[:, None]).sum(0), weights * are_filled[column]
 
 
 def _unit_vector(squares: Floats) -> tuple[float, ...]:
@@ -236,7 +255,7 @@ class BlockStatistic(ColumnStatistic):
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
         xp, schema = rows.xp, rows.strata.schema
-        features, are_filled = _numeric_cells(rows)
+        features, are_filled = numeric_cells(rows)
         shape = self.shape(Dimensions(rows.strata, None))
         total = xp.zeros(shape, dtype=rows.weights.dtype, device=rows.weights.device)
         step = _TERMS_AT_ONCE // (len(features) * len(self.weights) + schema.kept)
@@ -258,7 +277,7 @@ class BlockStatistic(ColumnStatistic):
     ) -> CompactRows:
         """Join each row's blocks, given its numbers' polynomials, dense features and codes."""
         xp, device = namespace(codes), codes.device
-        spans, slices, of_numbers = self.spans(schema), _dense_slices(schema), iter(polynomials)
+        spans, slices, of_numbers = self.spans(schema), dense_slices(schema), iter(polynomials)
         blocks, blocks_at, one_hot = [numbers[:, :0]], list[int](), []
         for at, (name, column) in enumerate(schema.columns.items()):
             if column.categories:

@@ -3,7 +3,15 @@
 The tests in `tests/statistics/test_additivity.py` run on every entry, including any new one.
 """
 
-from flower_raco.core.statistics import by_site, columns, counts, moments, regression, training
+from flower_raco.core.statistics import (
+    by_group,
+    by_site,
+    columns,
+    counts,
+    moments,
+    regression,
+    training,
+)
 from flower_raco.core.statistics.base import Statistic
 
 STATISTICS: dict[str, type[Statistic]] = {
@@ -32,6 +40,9 @@ STATISTICS: dict[str, type[Statistic]] = {
     "deviations": regression.Deviations,
     "counts": columns.Counts,
     "bins": columns.Bins,
+    "group_counts": by_group.GroupCounts,
+    "group_bins": by_group.GroupBins,
+    "group_moments": by_group.GroupMoments,
     "singles": columns.Singles,
     "pairs": columns.Pairs,
 }

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
+import pandas as pd
 from rich.console import RenderableType
 
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.job.job import Job
 from flower_raco.queries import distributions
-from flower_raco.queries.base import Answer
+from flower_raco.queries.base import Answer, as_csv
+from flower_raco.queries.describe.distances import PROXY_DISTANCE
 from flower_raco.queries.describe.findings import LEVELS, Size
+from flower_raco.queries.describe.group_display import GroupDisplay
+from flower_raco.queries.describe.group_table import GroupTable
 from flower_raco.queries.describe.revision import Revision
 from flower_raco.report import html, text
 from flower_raco.report.panels import Panel
-from flower_raco.run.folder import JOB, PAGE
+from flower_raco.run.folder import BY_GROUP, DISTANCES, JOB, PAGE
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,6 +29,7 @@ class Description(Answer):
     """
 
     _revision: Revision
+    _groups: GroupTable | None = None
 
     @property
     def job(self) -> Job:
@@ -32,6 +38,25 @@ class Description(Answer):
         The job records this query, so that reports of later runs include the query's privacy cost.
         """
         return self._revision.job
+
+    @cached_property
+    def by_group(self) -> pd.DataFrame | None:
+        """Each statistic of each group, as in by_group.csv, or None if the query had no `by`."""
+        return self._groups.by_group() if self._groups else None
+
+    @cached_property
+    def distances(self) -> pd.DataFrame | None:
+        """Each column's distance between the groups, as in distances.csv, or None without `by`."""
+        return self._groups.distances() if self._groups else None
+
+    @property
+    def proxies(self) -> list[str] | None:
+        """The columns that clearly tell the groups apart, strongest first, or None without `by`."""
+        return self._groups.proxies if self._groups else None
+
+    @property
+    def _display(self) -> GroupDisplay | None:
+        return GroupDisplay(self._groups, self.guarantee.units) if self._groups else None
 
     def files(self) -> dict[str, bytes | str]:
         revision, found = self._revision, self._revision.found
@@ -44,8 +69,12 @@ class Description(Answer):
             warnings=self._warnings,
             remarks=revision.on_columns,
             plots=distributions.plots(list(self._panels())),
+            groups=self._display,
+            proxy_distance=PROXY_DISTANCE,
         )
-        return super().files() | {JOB: revision.to_toml(), PAGE: page}
+        tables = {BY_GROUP: self.by_group, DISTANCES: self.distances}
+        of_groups = {name: as_csv(table) for name, table in tables.items() if table is not None}
+        return super().files() | of_groups | {JOB: revision.to_toml(), PAGE: page}
 
     def _shown(self) -> list[RenderableType]:
         found, bounds = self._revision.found, self._bounds
@@ -55,9 +84,12 @@ class Description(Answer):
             (name, bounds.get(name, ""), text.short(medians.get(name, "")), f"{share:.1%}")
             for name, share in empty.items()
         ]
-        return [
+        overall = [
             text.plain(f"About {found.records.people:,.0f} {self.guarantee.units}", "bold"),
             text.table(("Column", "New bounds", "Median", "Empty"), rows),
+        ]
+        return [
+            *(self._display.shown() if self._display else overall),
             "",
             *(text.plain(f"{name}: {each}.") for name, each in self._revision.on_columns.items()),
             *(text.plain(each, "yellow") for each in self._warnings),

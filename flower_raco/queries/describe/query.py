@@ -12,7 +12,13 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.columns import even_edges, numeric_indices
 from flower_raco.job.job import Job
 from flower_raco.queries.base import Query
-from flower_raco.queries.columns import MIN_NOISE, counts_by_column, readable_columns, with_columns
+from flower_raco.queries.columns import (
+    MIN_NOISE,
+    ColumnCounts,
+    counts_by_column,
+    readable_columns,
+    with_columns,
+)
 from flower_raco.queries.describe.description import Description
 from flower_raco.queries.describe.findings import Findings
 from flower_raco.queries.describe.quantiles import BinnedColumn
@@ -21,7 +27,7 @@ from flower_raco.report.report import QueryReport
 
 _COUNTS = {"sizes": 0.08, "counts": 0.22}
 """The first round's shares of the privacy budget: for class and group sizes, and column counts."""
-_BINS = {"survey": 0.15, "closer": 0.15, "closest": 0.15, "quantiles": 0.25}
+BIN_SHARES = {"survey": 0.15, "closer": 0.15, "closest": 0.15, "quantiles": 0.25}
 """The share of the privacy budget for each round's histograms, by the round's name in the plan."""
 
 
@@ -68,7 +74,7 @@ class Describe(Query):
         if not numeric_indices(job.data):
             shares = {name: share / sum(_COUNTS.values()) for name, share in _COUNTS.items()}
             return [Stage(releases=(release(Role.PRELIMINARY, shares, budget),))]
-        rounds = {name: {"bins": share} for name, share in _BINS.items()}
+        rounds = {name: {"bins": share} for name, share in BIN_SHARES.items()}
         rounds["survey"] |= _COUNTS
         releases = (release(Role.PRELIMINARY, s, budget, name=name) for name, s in rounds.items())
         return [Stage(releases=tuple(releases))]
@@ -98,13 +104,16 @@ class Describe(Query):
     def _findings(self) -> Findings:
         """Collect the noisy counts so far, and each column's latest usable histogram."""
         counts = counts_by_column(self.plan.data, self.counts, self._sigma(1, "counts"))
-        binned = {}
-        for round_number in range(1, len(self.bins) + 1):
-            for name, histogram in self._histograms(round_number).items():
-                if counts[name].agrees_with_histogram(histogram.total):
-                    binned[name] = histogram
-        in_order = {name: binned[name] for name in counts if name in binned}
-        return Findings(self.strata, self.sizes, self._sigma(1, "sizes"), counts, in_order)
+        binned = {name: each[-1] for name, each in self._usable(counts).items() if each}
+        return Findings(self.strata, self.sizes, self._sigma(1, "sizes"), counts, binned)
+
+    def _usable(self, counts: dict[str, ColumnCounts]) -> dict[str, list[BinnedColumn]]:
+        """Return each numeric column's histograms that agree with its counts, by round."""
+        rounds = [self._histograms(number) for number in range(1, len(self.bins) + 1)]
+        return {
+            name: [r[name] for r in rounds if counts[name].agrees_with_histogram(r[name].total)]
+            for name in self._numbers
+        }
 
     def _histograms(self, round_number: int) -> dict[str, BinnedColumn]:
         """Return one round's histogram of each numeric or date column, by the column's name."""

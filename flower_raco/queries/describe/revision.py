@@ -93,6 +93,8 @@ class Revision:
         if not asked:
             return {}
         job, sites = self.job.replace(constraints=[*asked.values()]), self.found.strata.sites
+        if job.crossings != self.found.strata.crossings:  # The query was split by other groups.
+            return {}
         if not job.model.family.has_coefficients:
             # A network's evaluation has about the noise of a linear model's, so avoid building it.
             job = job.replace(model={}, strategy={})
