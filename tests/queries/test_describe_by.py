@@ -73,6 +73,7 @@ def test_without_noise_every_figure_is_that_of_pandas(by):
             ("drugs", "empty", ""): own["drugs"].eq(""),
             ("age", "share", "-9"): own["age"].eq(-9),
             ("age", "empty", ""): own["age"].isna(),
+            ("capped", "at_bounds", ""): own["score"].abs().ge(1),
         } | ({} if by == "y" else {("y", "share", "yes"): own["y"].eq("yes")})
         for key, cells in shares.items():
             assert got[group, *key] == pytest.approx(cells.mean(), abs=1e-5)
@@ -177,7 +178,7 @@ def test_a_group_too_small_to_measure_is_unknown():
     unknown += [("yes", "sex", "share", "F"), ("no", "none", "mean", ""), ("no", "none", "q1", "")]
     assert np.isnan([got[key] for key in unknown]).all()
     assert found.distances["distance"].isna().all()
-    assert "left out of the distances: yes." in " ".join(repr(found).split())
+    assert "left out of the distances: 'yes'." in " ".join(repr(found).split())
 
 
 def test_the_files_hold_the_tables_and_users_text_stays_text(tmp_path):

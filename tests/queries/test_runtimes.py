@@ -20,6 +20,7 @@ from helpers import (
     ROOT,
     DeployedGrid,
     Serving,
+    approve,
     edit,
     job,
     make_sites,
@@ -52,6 +53,21 @@ def test_serving_sites_approve_answer_and_charge_each_query(cli, monkeypatch, tm
     assert found.job.data.columns["age"].ends == pytest.approx((18, 80), abs=4)
     assert answer("synthesize", found.job).table["age"].mean() == pytest.approx(49, abs=2)
     assert [statement(path).epsilon for path in paths.values()] == [pytest.approx(2, abs=0.01)] * 2
+
+
+@pytest.mark.integration
+def test_serving_sites_are_each_described_inside_the_masked_sum(tmp_path):
+    tables = {"a": table(4000), "b": table(4000, 1).assign(age=lambda rows: rows["age"] + 20)}
+    paths = make_sites(tmp_path, tables)
+    asked = job(data={"columns": WIDE}, federation={"sites": ["a", "b"]})
+    asking = QueryCoordinator("describe", asked, by="@site")
+    for path in paths.values():
+        edit(path, "max_rows = 100000", "max_rows = 4000")
+    approve(paths, asking.job, series=asking)
+    found = asking.run(DeployedGrid(paths, app=Serving()), Waiting(), None)
+    means = found.by_group.query("column == 'age' and figure == 'mean'").set_index("group")
+    assert means["estimate"][["a", "b"]].tolist() == pytest.approx([49, 69], abs=3)
+    assert found.proxies == ["age"]
 
 
 def test_a_simulation_answers_as_one_process_does(tmp_path):

@@ -75,12 +75,13 @@ def largest_distance(
     ]
     corrected, plain, noise = (np.concatenate(each).ravel() for each in zip(*found, strict=True))
     # The largest of many estimates is too large, so the lower end must allow for all of them.
-    lows = corrected - ndtri(1 - 0.025 / len(noise)) * _SPREAD * noise
+    margins = ndtri(1 - 0.025 / len(noise)) * _SPREAD * noise
+    lows = corrected - margins
     highs = plain + Z * noise  # On average, the plain sum is at least the true distance.
     best = int(lows.argmax())
     if noise[best] > _MAX_NOISE and lows[best] <= PROXY_DISTANCE:
         return None
-    rivals = int((corrected + Z * noise >= corrected[best]).sum())
+    rivals = int((corrected + margins >= corrected[best]).sum())
     value = corrected[best] - ndtri(rivals / (rivals + 1)) * noise[best]
     value, low, high = np.clip([value, lows[best], highs.max()], 0, 1).tolist()
     return Distance(value, float(noise[best]), low, high, pairs[best * len(pairs) // len(noise)])

@@ -49,7 +49,11 @@ class Binning:
 
     @property
     def is_inside_bounds(self) -> tuple[bool, bool]:
-        """Whether each limit is inside the job's bounds. If so, a bin lies beyond it."""
+        """Whether each limit is inside the job's bounds.
+
+        If so, the outer bin holds the cells beyond the limit. If not, it holds those at the bound
+        or beyond it, which the sites' encoding does not tell apart.
+        """
         (low, high), (least, most) = self.limits, self.column.ends
         return bool(low > least), bool(high < most)
 
@@ -91,7 +95,7 @@ def choose_edges(
     Args:
         column: The column as the sites encoded it.
         overall: The histogram of all the records, or None if the noise hid it.
-        limits: The limits for the column's means. A bin counts the cells beyond each.
+        limits: The limits for the column's means. The outer edges lie at them.
         is_integer: Whether the column holds only integers, so that edges go between integers.
         signal: A typical group's number of filled cells, over the noise in one bin. More bins add
             more noise to a quartile, and fewer leave more to interpolation.
@@ -106,7 +110,9 @@ def choose_edges(
     if overall and not is_integer and _may_be_often_zero(overall):
         around = widened(column, np.zeros(2))
         inner = np.append(inner, around[(outer[0] < around) & (around < outer[1])])
-    edges = np.unique(np.append(inner, outer[limits != column.ends]))
+    # Widening a range whose ends are swapped narrows it.
+    outer = np.where(limits == column.ends, widened(column, limits[::-1])[::-1], outer)
+    edges = np.unique(np.append(inner.clip(*outer), outer))
     return np.pad(edges, (0, EDGES - len(edges)), constant_values=np.inf)
 
 

@@ -25,6 +25,7 @@ _MAX_CATEGORIES, _MAX_CELLS = 20, 20_000
 """The most categories shown of one column, and roughly the most cells. The CSV file has all."""
 _MAX_TERMINAL_GROUPS = 12
 _LABELS = {"mean": "mean", "sd": "standard deviation", "q1": "lower quartile", "median": "median"}
+_LABELS |= {"at_bounds": "at the job's bounds, or beyond"}
 _LABELS |= {"q3": "upper quartile", "clamped": "beyond the limits", "empty": "empty or other"}
 """What a reader sees in place of each statistic's name in the CSV file."""
 
@@ -119,7 +120,7 @@ class GroupDisplay:
             "Too small to measure under this noise, and left out of the distances": small,
             "Too few values to find within their bounds, so give tighter ones if you can": lost,
         }
-        return [f"{why}: {listing(names)}." for why, names in sentences.items() if names]
+        return [f"{why}: {listing(map(repr, names))}." for why, names in sentences.items() if names]
 
     @property
     def distance_titles(self) -> list[str]:
@@ -167,14 +168,16 @@ class GroupDisplay:
                 yield [indent + label, *(" ".join(cells[at]).strip() for at in groups)]
 
     def _block(self, column: str, figures: list[Figure]) -> Block:
-        """Return one column's lines. Empty and clamped cells get a line only if there are some."""
+        """Return one column's lines. Cells at the limits get a line only if there are some."""
         named = {figure.name: figure for figure in figures}
         if not column:
             return Block("", "", [(self.units, self._amounts(named["size"], 0))])
         lines, note = [], ""
         if number := self.table.numbers.get(column):
             own, limits = number.binning.column, number.binning.limits
-            decimals = 0 if isinstance(own, DateColumn) else 3 - int(np.log10(np.ptp(limits)) // 1)
+            # Show four digits of the limits' range, but no more than five of the values.
+            scale = max(np.ptp(limits), np.abs(limits).max() / 10)
+            decimals = 0 if isinstance(own, DateColumn) else 3 - int(np.log10(scale) // 1)
             for name in ("mean", "sd", *QUARTILES):
                 most = 0 if number.is_integer and name in QUARTILES else max(decimals, 0)
                 lines.append((_LABELS[name], self._amounts(named[name], most)))
@@ -187,8 +190,8 @@ class GroupDisplay:
             lines.append((label, _shares(shares[at], counts[at])))
         if len(counts) > _MAX_CATEGORIES:
             note = f"without {len(counts) - _MAX_CATEGORIES:,} rarer values"
-        if (clamped := named.get("clamped")) and _is_clear(clamped):
-            lines.append((_LABELS["clamped"], _shares(clamped)))
+        outer = [named[name] for name in ("clamped", "at_bounds") if name in named]
+        lines += [(_LABELS[each.name], _shares(each)) for each in outer if _is_clear(each)]
         if empty := named.get("empty"):
             lines.append(("empty" if number else _LABELS["empty"], _shares(empty)))
         return Block(column, note, lines)

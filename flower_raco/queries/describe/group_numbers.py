@@ -79,7 +79,7 @@ class GroupedNumber:
         (mean, second), (of_mean, of_second) = self._averages
         mean = mean.clip(-1, 1)
         # Noise in the mean adds to its square, on average, as much as its variance.
-        variance = ((second + 1) / 2 - mean**2 + of_mean).clip(0, 1)
+        variance = ((second + 1) / 2 - mean**2 + of_mean).clip(0, 1).round(8)
         slope = second / 2 - 2 * mean**2
         noise = np.sqrt(of_second / 4 + 4 * mean**2 * of_mean + slope**2 * self._divisor_variance)
         people = np.where(self.filled.values > 1.5, self.filled.values, np.nan)
@@ -92,10 +92,18 @@ class GroupedNumber:
     @property
     def clamped(self) -> Estimates | None:
         """Each group's share of values beyond the limits, or None if those are the job's bounds."""
-        if not self._outer.any():
-            return None
-        shares, variances = (each[:, self._outer].sum(1) for each in self.histogram.shares)
-        return Estimates.normal(shares, np.sqrt(variances), 0, 1)
+        return self._outer_share(np.array(self.binning.is_inside_bounds))
+
+    @property
+    def at_bounds(self) -> Estimates | None:
+        """Each group's share of values at or beyond the limits that are also the job's bounds."""
+        return self._outer_share(~np.array(self.binning.is_inside_bounds))
+
+    def _outer_share(self, sides: Mask) -> Estimates | None:
+        """Return each group's share in the first bin, the last or both, or None for neither."""
+        bins = np.array([0, -1])[sides]
+        shares, variances = (each[:, bins].sum(1) for each in self.histogram.shares)
+        return Estimates.normal(shares, np.sqrt(variances), 0, 1) if sides.any() else None
 
     @property
     def quartiles(self) -> Estimates:
@@ -103,13 +111,6 @@ class GroupedNumber:
         groups, levels = range(len(self.filled.values)), QUARTILES.values()
         found = [[self._quantile(group, level) for level in levels] for group in groups]
         return Estimates(*np.moveaxis(np.array(found), -1, 0))
-
-    @cached_property
-    def _outer(self) -> Mask:
-        """Which bins lie beyond the limits."""
-        outer = np.zeros(len(self.binning.edges) + 1, bool)
-        outer[[0, -1]] = self.binning.is_inside_bounds
-        return outer
 
     @cached_property
     def _averages(self) -> Noisy:
@@ -132,7 +133,7 @@ class GroupedNumber:
         if not self.is_located or np.isnan(shares).any():
             return unknown
         count = len(shares)
-        inner = isotonic_regression(shares.cumsum()[:-1]).x if count > 1 else shares[:0]
+        inner = isotonic_regression(shares.cumsum()[:-1]).x
         below = np.concatenate([[0], inner, [1]]).clip(0, 1)
 
         def position_at(levels: Floats) -> Floats:
@@ -145,7 +146,8 @@ class GroupedNumber:
         of_bins = self.histogram.released.variances[group] @ (bins_below - portion) ** 2
         of_total = self.filled.variances[group] * (portion - level) ** 2
         noise = np.sqrt(of_bins + of_total) / people
-        if noise > _MAX_LEVEL_NOISE or self._outer[own]:
+        is_beyond = dict(zip((0, count - 1), self.binning.is_inside_bounds, strict=True))
+        if noise > _MAX_LEVEL_NOISE or is_beyond.get(own):
             return unknown
         bins, within = np.divmod(position_at(level + noise * _ERRORS)[:, None], 1)
         share = below[own + 1] - below[own]

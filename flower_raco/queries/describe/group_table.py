@@ -158,8 +158,8 @@ class GroupTable:
         yield from (Figure(name, each, "", quartiles.of(at)) for at, each in enumerate(QUARTILES))
         for each, limit in zip(("lower_limit", "upper_limit"), number.binning.limits, strict=True):
             yield Figure(name, each, "", Estimates.normal(zeros + limit, zeros, limit, limit))
-        if (clamped := number.clamped) is not None:
-            yield Figure(name, "clamped", "", clamped)
+        outer = {"clamped": number.clamped, "at_bounds": number.at_bounds}
+        yield from (Figure(name, each, "", found) for each, found in outer.items() if found)
 
     def _rows(self) -> Iterator[tuple[object, ...]]:
         """Yield the rows of `by_group`. A date is given as days since 1970, and also as text."""
