@@ -181,6 +181,17 @@ def test_a_group_too_small_to_measure_is_unknown():
     assert "left out of the distances: 'yes'." in " ".join(repr(found).split())
 
 
+def test_a_mean_is_right_or_unknown_if_only_the_zeros_stand_out_from_the_noise():
+    rng = np.random.default_rng(0)
+    rows = table(500).assign(cost=rng.exponential(5, 500) * (rng.random(500) < 0.4))
+    asked = job(data={"columns": COLUMNS | {"cost": {"min": 0, "max": 30}}})
+    runs = (describe(asked, rows, by="sex", seed=seed).by_group for seed in range(5))
+    means = pd.concat(runs).query("column == 'cost' and figure == 'mean' and group == '(all)'")
+    known = means.dropna()
+    assert len(known) >= 3
+    assert (abs(known["estimate"] - rows["cost"].mean()) < 3 * known["noise"]).all()
+
+
 def test_the_files_hold_the_tables_and_users_text_stays_text(tmp_path):
     names = {"F": "=1+1", "M": "(all)", "north": "<b>[red]"}
     columns = {"<i>": {"from": "sex", "categories": ["=1+1", "(all)"]}}

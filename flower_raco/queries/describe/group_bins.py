@@ -67,8 +67,16 @@ class Binning:
 
     @property
     def overall_shares(self) -> Floats:
-        """The share of all the records that each bin was expected to hold."""
-        return np.diff(self._ranks_at_edges)
+        """The share of all the records that each bin was expected to hold, never quite 0."""
+        return np.diff(self._ranks_at_edges).clip(min=np.finfo(float).eps)
+
+    @property
+    def overall_variance(self) -> float | None:
+        """The variance that `overall` suggests, if the limits are scaled to -1 and 1, or None."""
+        if self.overall is None:
+            return None
+        values = self.overall.quantiles(np.linspace(0, 1, 1001)[1:-1]).clip(*self.limits)
+        return float(np.var(2 * values / np.ptp(self.limits)))
 
     def values_at(self, positions: Floats) -> Floats:
         """Return values inside bins, as if each bin's cells were spread as all the records' are.
@@ -107,7 +115,7 @@ def choose_edges(
     if is_integer:
         inner, outer = np.floor(inner) + 0.5, limits + np.array([-0.5, 0.5])
     inner = inner[(limits[0] < inner) & (inner < limits[1])]
-    if overall and not is_integer and _may_be_often_zero(overall):
+    if overall and not is_integer and limits[0] <= 0 <= limits[1] and _may_be_often_zero(overall):
         around = widened(column, np.zeros(2))
         inner = np.append(inner, around[(outer[0] < around) & (around < outer[1])])
     # Widening a range whose ends are swapped narrows it.

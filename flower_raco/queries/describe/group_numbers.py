@@ -22,7 +22,7 @@ _INTERPOLATION_ERROR = 0.06
 
 It grows where a group's share of the bin is unlike that of all the records, whose spread is used.
 """
-_MOST_IN_ONE_BIN = 0.7
+_MOST_IN_ONE_BIN = 0.8
 """If one even bin holds a larger share of the cells, the job's bounds are far too wide."""
 _MAX_MEAN_NOISE = 1 / 6
 """A mean is unknown if its noise exceeds this share of half the distance between the limits."""
@@ -85,7 +85,10 @@ class GroupedNumber:
         people = np.where(self.filled.values > 1.5, self.filled.values, np.nan)
         scale = np.ptp(self.binning.limits) / 2 * np.sqrt(people / (people - 1))
         value, low, high = (scale * np.sqrt((variance + z * noise).clip(0, 1)) for z in (0, -Z, Z))
-        is_clear = (variance > CLEAR_SIGMAS * noise) | (noise < _ROUNDING)
+        # Judging a variance by its own estimate would keep those that the noise made too large.
+        expected = self.binning.overall_variance
+        is_large = (variance if expected is None else expected) > CLEAR_SIGMAS * noise
+        is_clear = (is_large & (variance > noise)) | (noise < _ROUNDING)
         found = Estimates(value, (high - low) / (2 * Z), low, high)
         return found.where(np.isfinite(self.means.values) & is_clear)
 

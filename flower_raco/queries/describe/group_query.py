@@ -22,7 +22,8 @@ from flower_raco.queries.describe.group_bins import Binning, choose_edges
 from flower_raco.queries.describe.group_counts import GroupedCounts
 from flower_raco.queries.describe.group_numbers import GroupedNumber
 from flower_raco.queries.describe.group_table import GroupTable
-from flower_raco.queries.describe.limits import choose_limits
+from flower_raco.queries.describe.limits import choose_limits, without_lost
+from flower_raco.queries.describe.quantiles import BinnedColumn
 from flower_raco.queries.describe.query import BIN_SHARES, Describe
 from flower_raco.queries.describe.revision import Revision
 from flower_raco.report.report import QueryReport
@@ -120,9 +121,10 @@ class DescribeByGroup(Describe):
 
     def answer(self, job: Job, report: QueryReport) -> Description:
         found, counts, last = self._findings(), self._grouped_counts(), self.plan.rounds
+        overall = self._overall_histograms()
         numbers = {
             name: GroupedNumber(
-                Binning(column, found.binned.get(name), self.limits[at], self.group_edges[at]),
+                Binning(column, _last(overall[name][1]), self.limits[at], self.group_edges[at]),
                 found.counted[name].is_integer,
                 counts.filled(name),
                 counts.by_group(self.group_bins[:, at], self._exact_sigma(last, "group_bins")),
@@ -138,19 +140,23 @@ class DescribeByGroup(Describe):
     def _choose_bins(self) -> None:
         """Set each numeric column's limits and bin edges for the last round."""
         found, counts = self._findings(), self._grouped_counts()
-        rounds = [self._histograms(number) for number in range(1, len(self.bins) + 1)]
-        usable, sigma = (
-            self._usable(found.counted),
-            self._exact_sigma(self.plan.rounds, "group_bins"),
-        )
-        for at, (name, column) in enumerate(self._numbers.items()):
+        sigma = self._exact_sigma(self.plan.rounds, "group_bins")
+        for at, (name, (rounds, usable)) in enumerate(self._overall_histograms().items()):
             filled, is_integer = counts.filled(name).values, found.counted[name].is_integer
-            histograms = [each[name] for each in rounds]
-            self.limits[at] = choose_limits(histograms, usable[name], filled[0], is_integer)
+            self.limits[at] = choose_limits(rounds, usable, filled[0], is_integer)
             typical = np.quantile(filled[counts.declared], 0.5, method="lower")
             self.group_edges[at] = choose_edges(
-                column, found.binned.get(name), self.limits[at], is_integer, typical / sigma
+                self._numbers[name], _last(usable), self.limits[at], is_integer, typical / sigma
             )
+
+    def _overall_histograms(self) -> dict[str, tuple[list[BinnedColumn], list[BinnedColumn]]]:
+        """Return each numeric column's histogram of every round, and those that hold its values."""
+        counts, found = self._grouped_counts(), {}
+        by_round = [self._histograms(number) for number in range(1, len(self.bins) + 1)]
+        for name, usable in self._usable(self._findings().counted).items():
+            rounds = [each[name] for each in by_round]
+            found[name] = rounds, without_lost(rounds, usable, counts.filled(name).values[0])
+        return found
 
     def _grouped_counts(self) -> GroupedCounts:
         sigmas = self._exact_sigma(1, "sizes"), self._exact_sigma(1, "group_counts")
@@ -165,6 +171,10 @@ class DescribeByGroup(Describe):
             return super()._sigma(round_number, statistic)
         of_all_groups = self._exact_sigma(1, "group_counts") * len(self.group_counts) ** 0.5
         return float(max(of_all_groups, MIN_NOISE))
+
+
+def _last(histograms: list[BinnedColumn]) -> BinnedColumn | None:
+    return histograms[-1] if histograms else None
 
 
 def _require_groups(schema: Schema, by: str) -> None:

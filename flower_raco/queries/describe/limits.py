@@ -16,14 +16,33 @@ most a share of all the cells.
 """
 _MOST_CLAMPED = 0.015
 """The largest share of the cells that each limit aims to leave beyond it."""
-_MAX_MEASURED_TAIL = 0.3
-"""The cap on a tail's measured share. Near a half, it says little about the tail's length."""
+_MAX_MISSED = 0.32
+"""A histogram has lost track of the values if a larger share lies beyond one end of its range."""
 _MARGIN = 0.1
 """How much further out each limit lies, as a share of the values' range."""
 _NEAR_BOUND = 0.3
 """A limit moves out to the job's bound if that is within this share of the values' range."""
+_ROUNDING = np.array([-1, 1]) * 2.0**-21
+"""What to add to a range of features so that it allows for the sites' rounding of them."""
 _NEAR_ZERO = 1e-3
 """If no value is seen below 0 by this share of their range, the lower limit stops at 0."""
+
+
+def without_lost(
+    rounds: list[BinnedColumn], usable: list[BinnedColumn], filled: float
+) -> list[BinnedColumn]:
+    """Return the usable histograms, without any last ones that miss many of the values.
+
+    In a small table, each round may narrow its bins to the part that stood out from the noise.
+
+    Args:
+        rounds: Each round's histogram of a column, over all the records.
+        usable: Those that agree with the column's counts.
+        filled: The noisy number of cells that hold an amount.
+    """
+    while usable and _counts_beyond(rounds, _core(usable)).max() > _MAX_MISSED * filled:
+        usable = usable[:-1]
+    return usable
 
 
 def choose_limits(
@@ -33,7 +52,7 @@ def choose_limits(
 
     Args:
         rounds: Each round's histogram of the column, over all the records.
-        usable: Those that account for most of the cells. Without any, the limits are the bounds.
+        usable: The result of `without_lost`. Without any, the limits are the bounds.
         filled: The noisy number of cells that hold an amount.
         is_integer: Whether the column holds only integers.
     """
@@ -41,12 +60,9 @@ def choose_limits(
     bounds = np.array(column.ends, float)
     if not usable:
         return bounds
-    # Noise alone can fill a far bin, but seldom does so in two rounds.
-    seen = [each.quantiles(np.array([_tail(each), 1 - _tail(each)])) for each in usable[-2:]]
-    core = np.sort([max(low for low, _ in seen), min(high for _, high in seen)])
     # Extend each end as if its tail were exponential, starting from the median.
-    aim = min(_tail(usable[-1]), _MOST_CLAMPED)
-    tails = (_counts_beyond(rounds, core) / filled).clip(aim, _MAX_MEASURED_TAIL)
+    core, aim = _core(usable), min(_tail(usable[-1]), _MOST_CLAMPED)
+    tails = (_counts_beyond(rounds, core) / filled).clip(aim, _MAX_MISSED)
     median = usable[-1].quantiles(np.array([0.5])).clip(*core)
     found = median + (core - median) * np.log(0.5 / aim) / np.log(0.5 / tails)
     width = max(np.ptp(widened(column, found)), is_integer)
@@ -65,7 +81,16 @@ def widened(column: NumberColumn, ends: Floats) -> Floats:
         column: The column as the sites encoded it.
         ends: The range's lower and upper end, in the column's own units.
     """
-    return column.values_at(column.features_of(ends) + np.array([-1, 1]) * 2.0**-21)
+    return column.values_at(column.features_of(ends) + _ROUNDING)
+
+
+def _core(usable: list[BinnedColumn]) -> Floats:
+    """Return the range of the values that stand out from the noise in the last two histograms.
+
+    Noise alone can fill a far bin, but seldom does so in two rounds.
+    """
+    seen = [each.quantiles(np.array([_tail(each), 1 - _tail(each)])) for each in usable[-2:]]
+    return np.sort([max(low for low, _ in seen), min(high for _, high in seen)])
 
 
 def _tail(histogram: BinnedColumn) -> float:
@@ -81,7 +106,8 @@ def _counts_beyond(rounds: list[BinnedColumn], ends: Floats) -> Floats:
     counts, precisions = [], []
     for each in rounds:
         nodes = np.concatenate([[-1], each.edges, [1]])
-        low, high = np.interp(each.column.features_of(ends), nodes, np.arange(len(nodes)))
+        # Look just outside the range, so that a common value at one of its ends is not beyond it.
+        low, high = np.interp(each.column.features_of(ends) + _ROUNDING, nodes, range(len(nodes)))
         indices = np.arange(len(each.counts))
         portions = np.array([low - indices, indices + 1 - high]).clip(0, 1)
         counts.append(portions @ each.counts)
