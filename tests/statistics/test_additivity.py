@@ -67,7 +67,7 @@ ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
 GROUPS = {"group": GROUP | {"feature": False}}
 SCORES = {"columns": GROUPS, "external": {"scores": ["x0"], "threshold": 0.3}}
 OUTPUTS = {"columns": GROUPS, "external": {"scores": ["x0", "x2", "x3"], "predictions": "group"}}
-"""An external model's outputs. Many rows have a number that is no probability, and so are unused."""
+"""An external model's outputs. Many rows have a number that is no probability, and are unused."""
 COMMON = [0, "common", 1, 0.3, -0.7, 0.11, 0.9, -0.13, 0.57]
 """Many rows are this one, and the broadcasts put it on a threshold."""
 ODD = [None, True, 1, 1.0, "", "a\0b", '"', '"a', 'a"b"', "1,5", float("nan"), 1e300, "1e999"]
