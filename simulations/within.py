@@ -23,7 +23,7 @@ Lenders = Callable[[pd.DataFrame, np.random.Generator], np.ndarray]
 
 
 def _by_limit(rows: pd.DataFrame, _: np.random.Generator) -> np.ndarray:
-    """Lenders of 2,500, 13,900 and 13,600 clients, of whom 36%, 26% and 15% default."""
+    """Lenders of 2,500, 13,900 and 13,600 clients, of whom 36%, 26% and 16% default."""
     return np.digitize(rows["LIMIT_BAL"], [30_000, 160_000])
 
 
@@ -38,7 +38,7 @@ def _drawn(*shares: list[float]) -> Lenders:
 
 
 _BY_LABEL = _drawn([0.08, 0.27, 0.65], [0.22, 0.36, 0.42])
-"""Lenders of 3,300, 8,700 and 18,000 clients, of whom 44%, 27% and 16% default."""
+"""Lenders of about 3,300, 8,700 and 18,000 clients, of whom 44%, 27% and 16% default."""
 _TEN = _drawn(np.linspace(0.04, 0.16, 10).tolist(), [0.1] * 10)
 
 
