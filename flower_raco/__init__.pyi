@@ -9,6 +9,7 @@ from .api.fit import frontier as frontier
 from .api.fit import tune as tune
 from .api.queries import describe as describe
 from .api.queries import synthesize as synthesize
+from .api.validation import validate as validate
 from .apps.server_app import server_app as server_app
 from .apps.simulation import simulation_apps as simulation_apps
 from .constraints.custom import rate as rate

@@ -27,6 +27,8 @@ EXPERIMENTS = {
     "uneven": "Rare outcomes, uneven classes, a bound on few rows, and a telling blank.",
     "risks": "The risks, the AUC and the export, set against the test rows.",
     "calibration": "Probabilities, the AUC's interval and warnings, on small and rare tables.",
+    "validation": "The intervals of validated boosted trees, set against other rows.",
+    "drift": "How often a validation reports a shift, with one planted and with none.",
     "updating": "A start from an earlier run on a few new rows, beside a start from nothing.",
     "adapting": "A shared model that is adapted to small sites, beside each site alone.",
     "pretrained": "Text and images through a frozen encoder, beside the same without privacy.",

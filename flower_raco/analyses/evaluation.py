@@ -4,13 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from flower_raco.analyses.evaluation_results import (
-    NOT_TRAINED,
-    EvaluationResult,
-    NoisyScores,
-    TrainingInfluence,
-    assess_results,
-)
+from flower_raco.analyses.evaluation_counts import EvaluationResult, NoisyScores
+from flower_raco.analyses.evaluation_results import TrainingInfluence, assess_results
 from flower_raco.analysis import Analysis, EvaluatedModel, Sums, saved
 from flower_raco.assessment.evidence import edges_for
 from flower_raco.assessment.results import Json
@@ -20,24 +15,30 @@ from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.core.base.arrays import Arrays, Floats, with_prefix, without_prefix
 from flower_raco.core.privacy.plan import Release, Role
 from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.columns import consecutive_slices
 from flower_raco.core.statistics.counts import STANDARD_EDGES, row_weight
 from flower_raco.job.job import Job
 from flower_raco.report.blanks import BlankShare, blank_shares
 from flower_raco.strategies.base import released_total
+
+_KEPT_SUMS = {
+    *("scores", "hits", "group_scores", "score_positions"),
+    *("sizes_by_site", "histogram_by_site", "scores_by_site"),
+}
+"""The statistics that are stored as they were released, under the name of their release."""
 
 
 class Evaluation(Analysis):
     """Measures a fixed model privately, from the noisy sums of the sites' replies.
 
     It receives the statistics that are released before training (the preliminary statistics), and
-    the counts of the model's predictions (the private evaluations). It can run by itself, and
-    `Training` hands it every round that is not a training step. In a plan with `min_sites`, each of
-    these is released in two rounds of half the budget. The two halves are averaged, or one is used
-    alone if a site is dropped during the other.
+    the counts of the model's predictions (the private evaluations). A validation runs it by itself,
+    and `Training` hands it every round that is not a training step. In a plan with `min_sites`,
+    each of these is released in two rounds of half the budget. The two halves are averaged, or one
+    is used alone if a site is dropped during the other.
 
-    To run it by itself, return it from a `Coordinator`'s `_analysis`, and call `assessment` when
-    the rounds are over. The plan needs an evaluation release with the statistic `histogram`, and
-    the statistic `sizes` in that release or in an earlier one.
+    The plan needs an evaluation release with the statistic `histogram`, and the statistic `sizes`
+    in that release or in an earlier one.
 
     Args:
         schedule: The run's round schedule.
@@ -92,12 +93,12 @@ class Evaluation(Analysis):
         if first:
             self._keep(self._schedule.release, first, self._schedule.number - 1, rounds=1)
 
-    def assessment(self, job: Job, influence: TrainingInfluence = NOT_TRAINED) -> Json:
+    def assessment(self, job: Job, influence: TrainingInfluence | None = None) -> Json:
         """Judge the model by the job's constraints, once the rounds are over.
 
         Args:
             job: The job, each of whose constraints is judged met, missed or undecided.
-            influence: How constraints acted on the model in training, if they did.
+            influence: How constraints acted on the model in training, or None in a validation.
 
         Returns:
             The fields of a report that describe the model: its metrics, verdicts and calibration.
@@ -113,18 +114,21 @@ class Evaluation(Analysis):
         final = (release for release, _ in self.plan.releases if is_final_evaluation(release))
         return {people_of(release): self._result(release) for release in final}
 
-    def scores(self, release: Release, absent: int = 0, rounds: int = 1) -> NoisyScores | None:
-        """Return an evaluation's histogram of scores, or None if it has none.
+    def scores(
+        self, release: Release, statistic: str = "scores", absent: int = 0, rounds: int = 1
+    ) -> NoisyScores | None:
+        """Return a release's sums by bin of scores, or None if it has none.
 
         Args:
-            release: An evaluation that has been made.
+            release: A release that has been made.
+            statistic: The sum's name. By default it is the histogram of all the records' scores.
             absent: The number of sites that had been dropped by then.
             rounds: The number of rounds that were averaged.
         """
-        counts = self.kept.get(f"{release.name}.scores")
+        counts = self.kept.get(f"{release.name}.{statistic}")
         if counts is None:
             return None
-        sigma = self.plan.sigma(release, "scores", self.plan.sites - absent)
+        sigma = self.plan.sigma(release, statistic, self.plan.sites - absent)
         edges = self.kept.get(f"{release.name}.score_edges", STANDARD_EDGES)
         moments = self.kept.get(f"{release.name}.score_moments")
         return NoisyScores(counts, sigma / rounds**0.5, edges, moments)
@@ -143,11 +147,34 @@ class Evaluation(Analysis):
         rounds = int(kept.get(f"{name}.rounds", 1))
         sigmas = evaluation_noise(self.plan, release, self.plan.sites - len(absent), rounds)
         sizes = kept[f"{people_of(release)}.sizes"]
-        histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, self._fit(release, sizes))
+        fit = self._fit(release, sizes)
+        histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, fit)
         noise = hits_noise(self.plan, release)
         if noise:
             histogram = histogram.with_hits(kept[f"{name}.hits"], noise)
-        return EvaluationResult(histogram, absent, self.scores(release, len(absent), rounds))
+        scores, of_groups, of_sites = (
+            self.scores(release, statistic, len(absent), rounds)
+            for statistic in ("scores", "group_scores", "scores_by_site")
+        )
+        if scores and of_sites:
+            scores = scores.refined_by(of_sites.counts, of_sites.sigma)
+        if scores and of_groups:
+            groups = [len(each) + 1 for each in self.plan.strata.group_columns.values()]
+            for of_column in consecutive_slices(groups):
+                scores = scores.refined_by(of_groups.counts[of_column], of_groups.sigma)
+        by_site = self._site_histograms(release, self.plan.sites - len(absent), rounds, fit)
+        return EvaluationResult(histogram, absent, scores, of_groups, by_site, of_sites)
+
+    def _site_histograms(
+        self, release: Release, sites: int, rounds: int, fit: float
+    ) -> list[NoisyHistogram]:
+        """Return each site's counts of predictions, if `sites` sites released them in `rounds`."""
+        statistics = "histogram_by_site", "sizes_by_site"
+        if statistics[0] not in self.plan.spans(release):
+            return []
+        sigmas = [self.plan.sigma(release, each, sites) / rounds**0.5 for each in statistics]
+        blocks = zip(*(self.kept[f"{release.name}.{each}"] for each in statistics), strict=True)
+        return [NoisyHistogram.released(own, sizes, *sigmas, fit=fit) for own, sizes in blocks]
 
     def _fit(self, release: Release, sizes: Floats) -> float:
         """Return how far the model may have overfitted the people whom `release` counts."""
@@ -190,7 +217,7 @@ class Evaluation(Analysis):
             self.kept[f"{people_of(release)}.sizes"] = sums["sizes"]
         if {"means", "sizes"} <= sums.keys() and release.role is Role.PRELIMINARY:
             self._keep_means(release, sums, rounds)
-        for part in {"scores", "hits"} & sums.keys():
+        for part in _KEPT_SUMS & sums.keys():
             self.kept[f"{release.name}.{part}"] = sums[part]
         if is_final_evaluation(release):
             self.kept[release.name] = sums["histogram"]

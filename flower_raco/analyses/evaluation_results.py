@@ -1,57 +1,32 @@
 """Turns noisy counts of a model's predictions into metrics, constraint verdicts and advice."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from flower_raco.analyses.breakdowns import assess_groups, assess_sites, missed_at_sites
+from flower_raco.analyses.evaluation_counts import EvaluationResult
 from flower_raco.assessment.advice import advise, on_records
 from flower_raco.assessment.calibration import calibrated
 from flower_raco.assessment.evidence import Outcomes
 from flower_raco.assessment.rates import assess
+from flower_raco.assessment.reliability import calibration_metrics, probability_bins
 from flower_raco.assessment.remarks import warnings_about
 from flower_raco.assessment.results import Assessment, Json
 from flower_raco.constraints.estimate import Estimate
-from flower_raco.constraints.histogram import NoisyHistogram, widening_for
+from flower_raco.constraints.histogram import widening_for
 from flower_raco.constraints.undeclared import estimate_all
-from flower_raco.core.base.arrays import Floats
 from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.spec.strata import Strata
+from flower_raco.core.statistics.counts import row_weight
 from flower_raco.job.job import Job
 
 _ONLY_MEASURED = 'This strategy only measures constraints. Set name = "raco" to train for them.'
+_REPAIR = "To meet the bound, train a model under it, with this one's score or features as columns."
 _STEERED_BY_LEFT_OUT = (
     "This verdict leaves out the rows whose group is empty or undeclared. They seemed to break the "
     "bound during training, which steered the model to meet it for them too. That can cost "
     'accuracy; set undeclared = "exclude" to ignore them.'
 )
-
-
-class NoisyScores(NamedTuple):
-    """A released histogram of a model's scores.
-
-    Attributes:
-        counts: The noisy counts in the bins.
-        sigma: The standard deviation of the noise in each count.
-        edges: The edges of the bins.
-        moments: The scores' means and standard deviations that the edges were chosen for, if any.
-    """
-
-    counts: Floats
-    sigma: float
-    edges: Floats
-    moments: Floats | None
-
-
-class EvaluationResult(NamedTuple):
-    """The noisy counts from one differentially private evaluation of a model.
-
-    Attributes:
-        histogram: The noisy counts of the predictions, by label and group.
-        absent: The sites that had been dropped, and so were not counted.
-        scores: The histogram of scores, if the evaluation had one.
-    """
-
-    histogram: NoisyHistogram
-    absent: Sequence[str] = ()
-    scores: NoisyScores | None = None
 
 
 class TrainingInfluence(NamedTuple):
@@ -65,16 +40,12 @@ class TrainingInfluence(NamedTuple):
     """The names of the inequalities whose Lagrange multipliers ended above zero."""
 
 
-NOT_TRAINED = TrainingInfluence()
-"""The `TrainingInfluence` of a model that was trained without any constraint acting on it."""
-
-
 def assess_results(
     job: Job,
     plan: Plan,
     sites: tuple[str, ...],
     results: Mapping[str, EvaluationResult],
-    influence: TrainingInfluence,
+    influence: TrainingInfluence | None,
 ) -> Json:
     """Turn noisy counts of a model's predictions into the metrics and calibration in its report.
 
@@ -84,39 +55,53 @@ def assess_results(
         sites: The names of all the sites that enrolled.
         results: Each evaluation's counts, by the records evaluated: "training", "held_out" (the
             sites' separate test files) or "set_aside" (people who were held out at random).
-        influence: How the constraints acted on the model in training.
+        influence: How the constraints acted on the model in training, or None in a validation.
 
     Returns:
         The fields of a report that describe the model.
     """
-    penalised, strata = influence.was_penalised, plan.strata_of(sites)
+    strata, is_validation = plan.strata_of(sites), influence is None
+    # Nothing is known of how a validated model's scores are scaled or shifted.
+    may_be_shifted = influence is None or influence.was_penalised
+
+    def advice_on(split: str, estimates: list[Estimate], index: int) -> Json:
+        estimate, histogram = estimates[index], results[split].histogram
+        if influence is None:
+            if estimate.verdict != "missed" or estimate.worst is None:
+                return {"advice": advise(estimate, histogram, plan.epsilon, rivals=())}
+            about = estimate.constraint.inequalities[estimate.worst].about
+            return {"advice": f"The {about} is {estimate.value:.3f}. {_REPAIR}"}
+        rivals = [estimates[at].constraint.name for at in influence.active if at != index]
+        advice = advise(estimate, histogram, plan.epsilon, rivals)
+        if estimate.verdict == "missed" and job.strategy.name != "raco":
+            advice = _ONLY_MEASURED
+        if _was_steered_by_left_out(estimate, influence.multipliers):
+            advice = " ".join(filter(None, [advice, _STEERED_BY_LEFT_OUT]))
+        in_training = on_records(estimate, results["training"].histogram, len(estimates))
+        return {"advice": advice, **({"on_records": in_training} if in_training else {})}
+
+    def is_sample(split: str) -> bool:
+        """Whether the records only stand in for new ones, so that metrics have sampling error."""
+        return is_validation or split == "set_aside"
 
     def assess_split(split: str) -> Assessment:
-        histogram, absent, scores = results[split]
+        result = results[split]
+        histogram, absent = result.histogram, result.absent
         estimates = estimate_all(job.inequalities(sites, absent, plan.label_apart), histogram)
-        # The evaluation split only stands in for new records, so its metrics have sampling error.
-        counts = histogram.of_population(reads_label=True) if split == "set_aside" else histogram
+        counts = histogram.of_population(reads_label=True) if is_sample(split) else histogram
         fields = assess(estimates, counts, strata, len(sites) - len(absent)).given
-        for index, result in enumerate(() if split == "held_out" else fields["constraints"]):
-            estimate = estimates[index]
-            rivals = [estimates[at].constraint.name for at in influence.active if at != index]
-            advice = advise(estimate, histogram, plan.epsilon, rivals)
-            if result.verdict == "missed" and job.strategy.name != "raco":
-                advice = _ONLY_MEASURED
-            if _was_steered_by_left_out(estimate, influence.multipliers):
-                advice = " ".join(filter(None, [advice, _STEERED_BY_LEFT_OUT]))
-            in_training = on_records(estimate, results["training"].histogram, len(estimates))
-            added: Json = {"advice": advice, **({"on_records": in_training} if in_training else {})}
-            fields["constraints"][index] = result.model_copy(update=added)
-        if scores:
-            widening = widening_for(histogram.fit, reads_label=True)
-            outcomes = Outcomes(histogram, strata)
-            released, sigma, edges, moments = scores
-            fields["calibration"], auc = calibrated(
-                released, sigma, edges, job.data, widening, penalised, outcomes, moments
+        for index, each in enumerate(() if split == "held_out" else fields["constraints"]):
+            fields["constraints"][index] = each.model_copy(
+                update=advice_on(split, estimates, index)
             )
-            fields["auc"] = auc
-            fields["warnings"] = warnings_about(fields["accuracy"], fields["classes"], auc)
+        if result.scores and job.data.labelled:
+            fields |= _score_fields(result, strata, may_be_shifted)
+            fields["warnings"] = warnings_about(
+                fields["accuracy"], fields["classes"], fields["auc"]
+            )
+        if strata.group_columns and split != "held_out":
+            with_quality = is_validation and job.data.labelled
+            fields["groups"] = assess_groups(result, counts, strata, with_quality)
         if plan.min_sites:
             fields["checked_sites"] = [site for site in sites if site not in absent]
         return Assessment(**fields)
@@ -129,8 +114,30 @@ def assess_results(
         fields = _combine(job, assess_split("training"), assess_split("set_aside"))
     else:
         fields = assess_split("training").given
+    if job.federation.by_site:
+        judged = "set_aside" if "set_aside" in results else "training"
+        by_site = fields["by_site"] = assess_sites(job, results[judged], strata, is_sample(judged))
+        fields["warnings"] = [*fields["warnings"], *missed_at_sites(fields["constraints"], by_site)]
     held_out = {"held_out": assess_split("held_out")} if "held_out" in results else {}
-    return fields | held_out | {"priced": penalised}
+    return fields | held_out | {"priced": influence is not None and influence.was_penalised}
+
+
+def _score_fields(result: EvaluationResult, strata: Strata, may_be_shifted: bool) -> Json:
+    """Return the calibration curves and the AUC, and any figures on the stated probabilities."""
+    assert result.scores
+    (released, sigma, edges, moments), schema = result.scores, strata.schema
+    widening = widening_for(result.histogram.fit, reads_label=True)
+    outcomes = Outcomes(result.histogram, strata)
+    curves, auc = calibrated(
+        released, sigma, edges, schema, widening, may_be_shifted, outcomes, moments
+    )
+    fields: Json = {"calibration": curves, "auc": auc}
+    if result.stated:
+        evidence, values = result.scores.evidence(outcomes), schema.classes[-schema.outputs :]
+        fields |= calibration_metrics(evidence, result.stated)
+        unit = row_weight(schema.person)
+        fields["probability_bins"] = probability_bins(values, evidence, result.stated, unit)
+    return fields
 
 
 def _combine(job: Job, training: Assessment, split: Assessment) -> Json:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from flower_raco.analyses.evaluation_results import EvaluationResult
+from flower_raco.analyses.evaluation_counts import EvaluationResult
 from flower_raco.analyses.strategy import PrivateStrategy, RunResult
 from flower_raco.analyses.trials import Series, best_of, series_findings, trial_plan
 from flower_raco.analysis import Sums, saved, split_parts

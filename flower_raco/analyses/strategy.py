@@ -12,11 +12,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
-from flower_raco.analyses.evaluation_results import (
-    EvaluationResult,
-    TrainingInfluence,
-    assess_results,
-)
+from flower_raco.analyses.evaluation_counts import EvaluationResult
+from flower_raco.analyses.evaluation_results import TrainingInfluence, assess_results
 from flower_raco.analyses.training import Training
 from flower_raco.analysis import Analysis
 from flower_raco.assessment.results import Json
@@ -72,6 +69,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         sites: The names of the sites to wait for, or their number.
         min_sites: The fewest sites with which the run continues. By default it needs all of them.
         held_out: Whether to also evaluate the model privately on each site's separate test file.
+        by_site: Whether the report also has each site's own figures, which all parties then see.
         **settings: The keys of the `[strategy]` section.
 
     Raises:
@@ -92,13 +90,15 @@ class PrivateStrategy(Coordinator[RunResult]):
         sites: Sequence[str] | int | None = None,
         min_sites: int | None = None,
         held_out: bool = False,
+        by_site: bool = False,
         **settings: Any,
     ) -> None:
+        federation = {"sites": sites, "min_sites": min_sites, "held_out": held_out}
         tables = {
             "data": data,
             "privacy": privacy,
             "constraints": tuple(constraints),
-            "federation": {"sites": sites, "min_sites": min_sites, "held_out": held_out},
+            "federation": federation | {"by_site": by_site},
             "model": {} if model is None else model,
             "strategy": {"name": self.name, **settings},
         }
@@ -345,6 +345,7 @@ class RaCO(PrivateStrategy):
         sites: The names of the sites to wait for, or their number.
         min_sites: The fewest sites with which the run continues. By default it needs all of them.
         held_out: Whether to also evaluate the model privately on each site's separate test file.
+        by_site: Whether the report also has each site's own figures, which all parties then see.
         **settings: The keys of the `[strategy]` section, such as `steps` and `learning_rate`.
 
     Raises:
@@ -384,6 +385,7 @@ class AdaptiveClipping(PrivateStrategy):
         sites: The names of the sites to wait for, or their number.
         min_sites: The fewest sites with which the run continues. By default it needs all of them.
         held_out: Whether to also evaluate the model privately on each site's separate test file.
+        by_site: Whether the report also has each site's own figures, which all parties then see.
         **settings: The keys of the `[strategy]` section, such as `steps` and `clip_floor`.
 
     Raises:
@@ -421,6 +423,7 @@ class QOP(PrivateStrategy):
         sites: The names of the sites to wait for, or their number.
         min_sites: Ignored with a warning, since QOP waits for every site.
         held_out: Must be False.
+        by_site: Must be False.
         **settings: The keys of the `[strategy]` section, such as `anchor`, an earlier run's folder.
 
     Raises:

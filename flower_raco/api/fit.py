@@ -47,7 +47,7 @@ from flower_raco.run.run import Run
 from flower_raco.run.warm_start import RunSource
 from flower_raco.shortage import advising_on_shortage
 from flower_raco.simulation.sites import SharedLedger, Simulator
-from flower_raco.simulation.tables import OwnerTables
+from flower_raco.simulation.tables import OwnerTables, Reader, read_job_columns
 from flower_raco.strategies.qop.published import ConditionalPlan, released_parameters
 from flower_raco.strategies.qop.settings import ConditionalSettings
 from flower_raco.transport.in_process import InProcessGrid
@@ -61,6 +61,7 @@ def fit(
     out: str | PathLike[str] | None = None,
     split: int | None = None,
     held_out: Source | Sequence[Source] = (),
+    by_site: bool = False,
     images: str | PathLike[str] | None = None,
     start: RunSource | None = None,
     ledger: str | PathLike[str] | None = None,
@@ -83,6 +84,8 @@ def fit(
         split: Split a single table at random over this many simulated sites.
         held_out: Test tables on which the model is also evaluated privately, one for each table
             of `data`. A site file stands for its `held_out` table.
+        by_site: Also report each site's own accuracy, AUC and constraint figures, which every party
+            then sees. That takes about an eighth of the budget.
         images: The folder that image paths are relative to. By default, each file's own folder.
         start: An earlier run, or its folder. Training starts from that run's weights and the
             Lagrange multipliers of its constraints.
@@ -114,7 +117,7 @@ def fit(
         0.79
     """
     options = Options(split, images, ledger, resume, seed, device, out, progress, held_out, start)
-    return in_process(strategy_for, as_job(job, model), data, options)
+    return in_process(strategy_for, as_job(job, model).with_figures_by_site(by_site), data, options)
 
 
 def frontier(
@@ -259,8 +262,9 @@ def in_process(
     job: Job,
     data: Source | Sequence[Source],
     options: Options,
+    read: Reader = read_job_columns,
 ) -> Found:
-    """Carry out a training run or a query on simulated sites in this process.
+    """Carry out a training run, a validation or a query on simulated sites in this process.
 
     Args:
         coordinator_of: Makes the coordinator, the object that drives the rounds. It is given the
@@ -268,9 +272,10 @@ def in_process(
         job: The job to run.
         data: One table or site file, or a list with one for each site.
         options: How to run the job.
+        read: Reads and checks one table.
 
     Returns:
-        The coordinator's result: a trained run, or the answer to a query.
+        The coordinator's result: a trained run, a validation, or the answer to a query.
 
     Raises:
         UserError: If the data or an option is invalid. A run with a seed or without noise is not
@@ -290,7 +295,7 @@ def in_process(
             coordinator.continue_run(folder)
         job = coordinator.job
         model = job.model.build(job.data, options.device)
-        tables = replace(tables, job=job)
+        tables = replace(tables, job=job, read=read)
         if start and job.needs_start:
             predict = partial(model.predictions, start.parameters(model, job.data))
             tables = replace(tables, predict_with_start=predict)

@@ -20,14 +20,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("flower_raco")
 
+_KEYS_OF_TASKS = {
+    "describe": ("by",),
+    "validate": ("run", "predictions", "scores", "threshold", "no-labels"),
+}
+"""The keys of the run config that belong to one value of its `query`."""
+
 
 def server_app(job: "JobSource") -> ServerApp:
     """Make the Flower ServerApp that runs a job on real sites.
 
     The app reads these keys of Flower's run config: `out` (the run's folder), `query` (a query to
-    answer in place of training), `resume` (continue a stopped run), `timeout` (the most seconds to
-    wait for a site) and `patience` (the seconds after which a late site is dropped, if the job sets
-    `federation.min_sites`).
+    answer, or "validate", in place of training), `resume` (continue a stopped run), `timeout` (the
+    most seconds to wait for a site) and `patience` (the seconds after which a late site is dropped,
+    if the job sets `federation.min_sites`). The keys `by`, `run`, `predictions`, `scores`,
+    `threshold` and `no-labels` are the flags of `describe` and `validate`.
 
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections. It must
@@ -98,16 +105,33 @@ def run_folder(context: Context) -> Iterator[RunFolder]:
 
 
 def coordinator_for(job: "Job", context: Context) -> "Coordinator[Any]":
-    """Return the coordinator that trains the job, or that answers the run config's `query`.
+    """Return the coordinator that trains the job, or that does what the run config's `query` says.
 
     Args:
         job: The job to run.
         context: The Flower context that holds the run config.
+
+    Raises:
+        UserError: If the run config is invalid, or has a key of another task.
     """
-    if query := str(context.run_config.get("query", "")):
+    config: dict[str, Any] = {key: each for key, each in context.run_config.items() if each != ""}
+    query = str(config.get("query", ""))
+    for task, keys in _KEYS_OF_TASKS.items():
+        given = [key for key in keys if config.get(key, False) is not False]
+        if given and task != query:
+            raise UserError(f"`{given[0]}` in the run config needs query='{task}'")
+    if query == "validate":
+        from flower_raco.analyses.validated_model import ValidatedModel
+        from flower_raco.analyses.validation import Validator
+
+        run = Path(str(config["run"])).expanduser() if "run" in config else None
+        scores = str(config["scores"]).split(",") if "scores" in config else None
+        model = ValidatedModel.of(run, config.get("predictions"), scores, config.get("threshold"))
+        return Validator(job, model, labelled=not config.get("no-labels"))
+    if query:
         from flower_raco.queries.asking import QueryCoordinator
 
-        return QueryCoordinator(query, job)
+        return QueryCoordinator(query, job, **({"by": str(config["by"])} if "by" in config else {}))
     from flower_raco.analyses.strategy import strategy_for
 
     return strategy_for(job)

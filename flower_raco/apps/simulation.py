@@ -50,8 +50,8 @@ def simulation_apps(
     """Make the ServerApp and ClientApp that run a job in Flower's simulation runtime.
 
     The apps read these keys of Flower's run config: `job`, `data`, `held-out`, `images`, `demo`,
-    `device`, `seed`, `query`, `out`, `resume`, `timeout` and `patience`. The ClientApp reads any
-    path that the run config names, so never use it at a real site.
+    `device` and `seed`, and those that `server_app` reads. The ClientApp reads any path that the
+    run config names, so never use it at a real site.
 
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
@@ -167,7 +167,7 @@ def set_up_simulation(
     loaded = _load_job(job, context)
     if config.get("query"):
         if config.get("held-out"):
-            raise UserError("a query uses no test tables; remove `held-out` from the run config")
+            raise UserError("only training uses test tables; remove `held-out` from the run config")
         loaded = coordinator_for(loaded, context).job
     folder = RunFolder(out_path(context))
     if config.get("resume"):  # A stopped run must encode its records as its stored job says.

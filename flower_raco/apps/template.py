@@ -58,7 +58,13 @@ clientapp = "app:client"
 
 [tool.flwr.app.config]
 out = "~/flower-raco-runs/{{run}}"  # on the SuperLink's host; {{run}} is the Flower run's id
-query = ""  # "describe" or "synthesize", in place of training
+query = ""  # "validate", "describe" or "synthesize", in place of training
+by = ""  # for describe: a column whose groups to compare
+run = ""  # for validate: the absolute path of a finished run, or else the next three keys
+predictions = ""  # the column of a model's predicted classes
+scores = ""  # the column of its probabilities, or one for each class, separated by commas
+threshold = ""  # the score from which the second class is predicted
+no-labels = false  # for validate: read no labels
 resume = false  # continue the stopped run in `out`
 timeout = 3600  # the longest wait for a site, in seconds
 patience = 300  # if federation.min_sites is set, drop a site that is this many seconds late

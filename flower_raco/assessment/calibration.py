@@ -139,6 +139,22 @@ def scored_probabilities(calibration: Calibration, scores: Floats) -> Floats:
     return calibrated_probabilities(calibration, scores)[-len(scores) :]
 
 
+def stated_at(calibration: Calibration | None, index: int, scores: Floats) -> Floats:
+    """Return one class's probability at some of its scores, by that class's curve alone.
+
+    With more than two classes, `calibrated_probabilities` then rescales the classes' probabilities
+    slightly, so that they add up to 1.
+
+    Args:
+        calibration: The run's calibration curves, or None for the model's raw probabilities.
+        index: The class's index among those that have a score.
+        scores: Uncalibrated log-odds, in any shape.
+    """
+    if calibration:
+        scores = np.interp(scores, calibration.scores, calibration.classes[index].log_odds)
+    return np.asarray(scipy.special.expit(scores))
+
+
 def calibration_error(probabilities: Floats, is_positive: Mask) -> float:
     """Return the expected calibration error over ten equal-sized bins, averaged over the classes.
 

@@ -19,8 +19,8 @@ import numpy as np
 import scipy
 
 from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.core.base.arrays import Floats
-from flower_raco.core.spec.strata import Strata
+from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.spec.strata import Partition, Strata
 from flower_raco.core.statistics.counts import BINS, STANDARD_EDGES
 
 _STANDARD_WIDTH = 0.75
@@ -53,6 +53,10 @@ _STANDARD_REACH = 5.0
 """The standard edges are stretched if a class's share has log-odds beyond plus or minus this."""
 _MIN_SIZE_IN_SIGMAS = 3.0
 """When placing bins, a class's size is taken to be at least this multiple of a count's noise."""
+_QUANTILES = scipy.special.ndtr(np.linspace(-2, 2, BINS - 1))
+"""The ranks at which `edges_from_histogram` cuts. Bins hold 2% of the rows at the ends, to 10%."""
+_SHARE_EVERYWHERE = 0.02
+"""The share of the rows that is spread evenly over a rough histogram, in case noise hid them."""
 _MIN_NOISE = 0.5
 """A floor on a count's standard deviation, which keeps empty bins usable when the noise is off."""
 _DETECTION_SIGMAS = 2.0
@@ -93,6 +97,32 @@ def edges_for(sizes: Floats, sigma: float, moments: tuple[Floats, Floats] | None
     return _moved_edges(centres.mean(), width / _STANDARD_WIDTH)
 
 
+def edges_from_histogram(counts: Floats, sigma: float, edges: Floats) -> Floats:
+    """Choose new bin edges at the quantiles of a first, rough histogram of the same scores.
+
+    The positive and the negative rows weigh the same, so that a rare class gets its share of bins.
+
+    Args:
+        counts: The rough histogram's noisy counts, as (classes, 2, bins).
+        sigma: The standard deviation of the noise in a count.
+        edges: The rough histogram's edges.
+
+    Returns:
+        Increasing edges. One of them is 0, the decision threshold.
+    """
+    rows = np.where(counts > _DETECTION_SIGMAS * sigma, counts, 0).reshape(-1, BINS)
+    rows = rows[rows.any(axis=1)]
+    if not len(rows):
+        return edges
+    shares = np.mean(rows / rows.sum(axis=1, keepdims=True), axis=0)
+    ends = _bin_ends(edges)
+    everywhere = np.diff(ends) / np.ptp(ends)
+    mixed = (1 - _SHARE_EVERYWHERE) * shares + _SHARE_EVERYWHERE * everywhere
+    chosen: Floats = np.interp(_QUANTILES, np.append(0, mixed.cumsum()), ends)
+    chosen[np.abs(chosen).argmin()] = 0.0
+    return chosen
+
+
 def _moved_edges(centre: float, stretch: float) -> Floats:
     """Stretch and shift the standard edges, and then move the edge nearest to 0 onto 0."""
     edges: Floats = STANDARD_EDGES * np.clip(stretch, _MIN_STRETCH, _MAX_STRETCH)
@@ -107,9 +137,14 @@ def bin_centres(edges: Floats) -> Floats:
     Args:
         edges: The increasing scores between the bins.
     """
-    ends = np.concatenate([[2 * edges[0] - edges[1]], edges, [2 * edges[-1] - edges[-2]]])
+    ends = _bin_ends(edges)
     centres: Floats = (ends[1:] + ends[:-1]) / 2
     return centres
+
+
+def _bin_ends(edges: Floats) -> Floats:
+    """Return the edges, with an end for each of the two unbounded bins."""
+    return np.concatenate([[2 * edges[0] - edges[1]], edges, [2 * edges[-1] - edges[-2]]])
 
 
 class Outcomes(NamedTuple):
@@ -119,6 +154,17 @@ class Outcomes(NamedTuple):
     """The noisy counts of predictions in each stratum."""
     strata: Strata
     """The combinations of label and groups that `histogram` counts."""
+    group: tuple[str, int] | None = None
+    """A group column and the index of one category, if only that group's records are meant."""
+
+    def own_counts(self) -> tuple[Partition, Ints, NoisyHistogram]:
+        """Return a partition by label, the indices in it of the strata meant, and their counts."""
+        columns = self.group[:1] if self.group else ()
+        partition = self.strata.partition_for([self.strata.schema.label, *columns])
+        strata = np.arange(partition.span.stop - partition.span.start)
+        if self.group:
+            strata = strata[partition.codes(self.group[0]) == self.group[1]]
+        return partition, strata, self.histogram.within(partition.span.start + strata)
 
 
 class Totals(NamedTuple):
@@ -191,10 +237,14 @@ class Evidence:
         return counts.reshape(2, BINS)
 
     @property
+    def reconciled_covariance(self) -> Floats:
+        """The covariance of the noise in the flattened `reconciled` counts."""
+        return self._reconciler @ self._covariance(self.counts.clip(min=0)) @ self._reconciler.T
+
+    @property
     def is_detectable(self) -> bool:
         """Whether the numbers of positive and of negative rows both stand out from the noise."""
-        sums = self._reconciler.reshape(2, BINS, -1).sum(axis=1)
-        variances = np.vecdot(sums @ self._covariance(self.counts.clip(min=0)), sums)
+        variances = np.diag(self.reconciled_covariance.reshape(2, BINS, 2, BINS).sum(axis=(1, 3)))
         noise = np.sqrt(variances) if self.sigma else 0
         threshold = np.maximum(_DETECTION_SIGMAS * noise, _MIN_NOISE)
         return bool((self.reconciled.sum(axis=1) > threshold).all())
@@ -232,6 +282,8 @@ def evidence_of(
         totals = _confusion(outcomes, index, edges)
         if schema.person:
             totals = _class_share_only(totals, rows=max(counts.sum(), sigma * counts.size**0.5))
+        elif schema.external:
+            totals = _class_sizes_only(totals)
         evidence.append(Evidence(counts, sigma, edges, totals))
     return evidence
 
@@ -257,9 +309,8 @@ def pooled(classes: Sequence[Evidence]) -> Evidence:
 
 def _confusion(outcomes: Outcomes, index: int, edges: Floats) -> Totals:
     """Return a class's true negatives, false positives, false negatives and true positives."""
-    partition = outcomes.strata.partition_for([outcomes.strata.schema.label])
-    is_other = partition.codes(partition.label) != index
-    merged = outcomes.histogram.within(partition.span).merged(is_other)
+    partition, strata, counts = outcomes.own_counts()
+    merged = counts.merged(partition.codes(partition.label)[strata] != index)
     is_class = np.arange(len(partition.classes)) == index
     tables = np.kron(np.eye(2), [~is_class, is_class]).reshape(4, 2, -1) / partition.weight
     errors = merged.errors(tables)
@@ -282,6 +333,13 @@ def _share_predicted(classes: int, centres: Floats) -> tuple[Floats, Floats]:
         return (centres > 0).astype(np.float64), np.zeros(BINS)
     along = np.interp(scipy.special.expit(centres), [1 / classes, 1 / 2], [0, 1])
     return along**1.5, np.sqrt(along * (1 - along))
+
+
+def _class_sizes_only(confusion: Totals) -> Totals:
+    """Add up confusion counts by label, since predictions may not follow the scores."""
+    by_label = np.kron(np.eye(2), np.ones(2))
+    weights, covariance = by_label @ confusion.weights, by_label @ confusion.covariance @ by_label.T
+    return Totals(weights, by_label @ confusion.values, covariance, np.zeros((0, *weights.shape)))
 
 
 def _class_share_only(of_people: Totals, rows: float) -> Totals:

@@ -12,6 +12,7 @@ from flower_raco.assessment.results import (
     ConstraintResult,
     Estimated,
     GroupRate,
+    GroupResult,
     Json,
 )
 from flower_raco.constraints.algebra import Inequalities, Rate, Rates
@@ -21,6 +22,8 @@ from flower_raco.constraints.undeclared import estimate_all
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import Partition, Strata
+
+_UNKNOWN = Estimated(estimate=None, interval=None)
 
 
 def assess(
@@ -40,14 +43,51 @@ def assess(
     correct = rate_intervals(Rates([(partition.correct, partition.everyone)]), counts, z_score(1))
     accuracy = _estimated(correct, 0)
     classes = [_class_rates(index, partition, counts) for index in range(len(partition.classes))]
+    fields: Json = {
+        "records": max(round(float(correct.sizes[0]) / partition.weight), 0),
+        "constraints": [
+            _result(e, scope_of(e, histogram, strata.schema, sites)) for e in estimates
+        ],
+    }
+    if not strata.schema.labelled:
+        unknown = {"share": _UNKNOWN, "recall": _UNKNOWN}
+        classes = [each.model_copy(update=unknown) for each in classes]
+        return Assessment(**fields, accuracy=_UNKNOWN, classes=classes, warnings=[])
     confusion = partition.confusion(histogram.mass) / partition.weight
     return Assessment(
-        records=max(round(float(correct.sizes[0]) / partition.weight), 0),
+        **fields,
         accuracy=accuracy,
-        constraints=[_result(e, scope_of(e, histogram, strata.schema, sites)) for e in estimates],
         classes=classes,
         warnings=warnings_about(accuracy, classes),
         confusion=confusion.round().clip(min=0).astype(int).tolist(),
+    )
+
+
+def assess_group(
+    histogram: Histogram, strata: Strata, column: str, index: int, with_accuracy: bool
+) -> GroupResult:
+    """Return the size and the share of one category of a group column, and perhaps its accuracy.
+
+    Args:
+        histogram: The counts of the model's predictions in each stratum.
+        strata: The combinations of label and groups that `histogram` counts.
+        column: One of `strata.group_columns`.
+        index: The category's index. One past the last stands for empty and undeclared cells.
+        with_accuracy: Whether to estimate the accuracy. The groups must then be split by label.
+    """
+    partition, categories = strata.partition_for([column]), strata.group_columns[column]
+    members = partition.everyone & (partition.codes(column) == index)[:, None]
+    events = [
+        (members, partition.everyone),
+        (partition.correct if with_accuracy else members, members),
+    ]
+    rates = rate_intervals(Rates(events), histogram.within(partition.span), z_score(1))
+    return GroupResult(
+        column=column,
+        group=str(categories[index]) if index < len(categories) else None,
+        records=max(round(float(rates.sizes[1])), 0),
+        share=_estimated(rates, 0),
+        **({"accuracy": _estimated(rates, 1)} if with_accuracy else {}),
     )
 
 
@@ -105,9 +145,6 @@ def _result(estimate: Estimate, scope: Json) -> ConstraintResult:
         rates=[group_rate(index, rate) for index, rate in enumerate(constraint.rates)],
         **scope,
     )
-
-
-_UNKNOWN = Estimated(estimate=None, interval=None)
 
 
 def from_predictions(predicted: Floats, actual: Floats, weights: Floats) -> Assessment:

@@ -188,13 +188,100 @@ class Calibration(ReportModel):
         return self
 
 
-class Assessment(ReportModel):
+class ProbabilityBin(ReportModel):
+    """One point of a validation's calibration plot: the rows with about the same probability."""
+
+    value: str | int | float = Field(alias="class")
+    """The class whose probability it is."""
+    rows: int
+    """The noisy number of rows in the bin."""
+    probability: float
+    """The mean probability that the model states for those rows."""
+    observed: float
+    """The noisy share of those rows that have the class as their label."""
+
+
+class Quality(ReportModel):
+    """The metrics of a model's quality on some records. Those not measured are None."""
+
+    accuracy: Estimated = Estimated(estimate=None, interval=None)
+    """The share of records that are predicted correctly."""
+    auc: Estimated | None = None
+    """The area under the ROC curve, averaged over the classes, each against the rest."""
+    calibration_error: Estimated | None = None
+    """The mean absolute gap between stated probability and observed frequency, over bins."""
+    calibration_gap: Estimated | None = None
+    """With two classes, the mean stated probability minus the share of the second class."""
+
+    @property
+    def measures(self) -> dict[str, Estimated]:
+        """The metrics that were measured, keyed by their names for display."""
+        measures = {
+            "accuracy": self.accuracy if self.accuracy.interval else None,
+            "AUC": self.auc,
+            "calibration gap": self.calibration_gap,
+            "calibration error": self.calibration_error,
+        }
+        return {name: measure for name, measure in measures.items() if measure}
+
+
+class GroupResult(Quality):
+    """One category of a constraint's group column. Only a validation measures its quality."""
+
+    column: str
+    """The group column."""
+    group: str | None
+    """The category, or None for the records whose cell is empty or undeclared."""
+    records: int
+    """The noisy number of records (or people) in the group."""
+    share: Estimated
+    """The group's share of all the records."""
+
+    @property
+    def title(self) -> str:
+        """The group's name in reports, such as "sex F"."""
+        return f"{self.column} {'empty or undeclared' if self.group is None else self.group}"
+
+
+DriftingKind = Literal["label", "prediction", "group", "score"]
+"""What a share that may drift is a share of."""
+
+
+class ShareChange(Estimated):
+    """How one share has moved since a model's training. `estimate` is `after` minus `before`."""
+
+    of: DriftingKind
+    """Whether the records are counted by label, prediction, group or band of scores."""
+    name: str
+    """The class, the group, or the class and the range of its probability."""
+    before: float
+    """The share in the training's private evaluation."""
+    after: float
+    """The share in the validation."""
+    shifted: bool
+    """Whether the interval of the change leaves out zero."""
+
+    @property
+    def title(self) -> str:
+        """The share's name in reports, such as "predicted yes"."""
+        opening = {"prediction": "predicted", "score": "probability of"}.get(self.of, self.of)
+        return f"{opening} {self.name}"
+
+
+class Drift(ReportModel):
+    """How a validation's records differ from those on which the model was trained."""
+
+    shifted: bool
+    """Whether any share has shifted. If none really has, this is true in at most 5% of runs."""
+    shares: list[ShareChange]
+    """Each share that both runs measured. The intervals of all the changes hold together."""
+
+
+class Assessment(Quality):
     """One model's metrics on one set of records, and whether it meets each constraint there."""
 
     records: Annotated[int, Field(ge=0, le=2**63)] | None
     """The number of records (or people), which is noisy in a private run. None if unknown."""
-    accuracy: Estimated = Estimated(estimate=None, interval=None)
-    """The share of records that are predicted correctly."""
     constraints: list[ConstraintResult]
     """The result for each of the job's constraints, in the job's order."""
     classes: list[ClassRates] = Field(default_factory=list)
@@ -203,12 +290,12 @@ class Assessment(ReportModel):
     """Sentences that warn of a model that may be of little use."""
     confusion: list[list[int]] | None = None
     """The confusion matrix, with a row per label and a column per predicted class."""
-    auc: Estimated | None = None
-    """The area under the ROC curve, averaged over the classes, each against the rest."""
     calibration: Calibration | None = None
     """The curves that turn scores into calibrated probabilities."""
-    calibration_error: Estimated | None = None
-    """The mean gap between calibrated probability and observed frequency, over ten bins."""
+    probability_bins: list[ProbabilityBin] = Field(default_factory=list)
+    """In a validation, the model's stated probabilities against the observed frequencies."""
+    groups: list[GroupResult] = Field(default_factory=list)
+    """The results for each category of the constraints' group columns, in a private evaluation."""
     rmse: Estimated | None = None
     """A regression's root mean squared error."""
     r_squared: Estimated | None = None
@@ -228,12 +315,6 @@ class Assessment(ReportModel):
 
     @property
     def measures(self) -> dict[str, Estimated]:
-        """The quality metrics that were measured, keyed by their names for display."""
-        measures = {
-            "accuracy": self.accuracy if self.has_rates else None,
-            "AUC": self.auc,
-            "calibration error": self.calibration_error,
-            "RMSE": self.rmse,
-            "R squared": self.r_squared,
-        }
-        return {name: measure for name, measure in measures.items() if measure}
+        errors = {"RMSE": self.rmse, "R squared": self.r_squared}
+        measured = super().measures if self.has_rates else {}
+        return measured | {name: error for name, error in errors.items() if error}

@@ -52,7 +52,7 @@ Seed = Annotated[int | None, option("N", "Make the run repeatable, and so not pr
 Device = Annotated[str, option("D", "Where to compute: auto, cpu or cuda[:N].")]
 
 # What is done with a job. These are the fields of `Task`.
-Command = Annotated[str, argument("[TASK]", "train, frontier, tune, or a query such as describe.")]
+Command = Annotated[str, argument("[TASK]", "train, frontier, tune, validate or a query.")]
 Bounds = Annotated[
     str | None, option("A,B,...", "For frontier: bounds to try. Default: four near the job's.")
 ]
@@ -62,3 +62,13 @@ Tries = Annotated[list[str] | None, option("KEY=A,B,...", _TRY, "--try")]
 Score = Annotated[str, option("NAME", "For tune: rank by accuracy, mean-class or worst-class.")]
 _ROWS = "For synthesize: the rows to write. Default: the private estimate of the row count."
 Rows = Annotated[int | None, option("N", _ROWS, min=1, max=MAX_ROWS)]
+By = Annotated[str | None, option("COL", "For describe: compare the groups of a column, or @site.")]
+Run = Annotated[Path | None, option("RUN", "For validate: the folder of a finished run.", "--run")]
+Predictions = Annotated[str | None, option("COL", "For validate: a model's predicted classes.")]
+_SCORES = "For validate: a model's probability of the second class. Repeat it for more classes."
+Scores = Annotated[list[str] | None, option("COL", _SCORES)]
+_THRESHOLD = "For validate: predict the second class from this score on. Default: 0.5."
+Threshold = Annotated[float | None, option("P", _THRESHOLD)]
+_NO_LABELS = "For validate: read no labels, and check only what needs none."
+NoLabels = Annotated[bool, option(None, _NO_LABELS, "--no-labels")]
+BySite = Annotated[bool, option(None, "Also report each site's own figures, to all.", "--by-site")]

@@ -37,6 +37,13 @@ def _coordinate(
     tries: arg.Tries = None,
     score: arg.Score = "accuracy",
     rows: arg.Rows = None,
+    by: arg.By = None,
+    run: arg.Run = None,
+    predictions: arg.Predictions = None,
+    scores: arg.Scores = None,
+    threshold: arg.Threshold = None,
+    no_labels: arg.NoLabels = False,
+    by_site: arg.BySite = False,
     changes: arg.Changes = None,
     start: arg.Start = None,
     resume: arg.Resume = False,
@@ -48,7 +55,23 @@ def _coordinate(
     from flower_raco.core.spec.strata import NO_EARLIER_MODEL
     from flower_raco.run.folder import RunFolder
 
-    task = Task(job_file, changes, command, bounds, constraint, tries, score, rows)
+    task = Task(
+        job_file,
+        changes,
+        command,
+        bounds,
+        constraint,
+        tries,
+        score,
+        rows,
+        by=by,
+        run=run,
+        predictions=predictions,
+        scores=scores,
+        threshold=threshold,
+        no_labels=no_labels,
+        by_site=by_site,
+    )
     Serve.checked({"superlink": superlink}, "the options")
     job = task.load_job()
     job.federation.require_sites(job_file)

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from flower_raco.cli import arguments as arg
 from flower_raco.cli.arguments import AsJson, Changes, Device, JobFile, argument, option
 from flower_raco.cli.console import progress_bar, show, show_json, tell
+from flower_raco.cli.task import Task
 
 if TYPE_CHECKING:
     from flower_raco.audit.audit import Audit
@@ -115,8 +117,15 @@ def _plan(
 @app.command("audit", rich_help_panel=_PANEL)
 def _audit(
     job_file: JobFile,
-    query: Annotated[str | None, argument("[QUERY]", "A query to audit, such as describe.")] = None,
+    command: Annotated[str, argument("[TASK]", "train, validate or a query.")] = "train",
     sites: Annotated[int | None, option("N", "Number of sites, if not the job's.", min=1)] = None,
+    by: arg.By = None,
+    run: arg.Run = None,
+    predictions: arg.Predictions = None,
+    scores: arg.Scores = None,
+    threshold: arg.Threshold = None,
+    no_labels: arg.NoLabels = False,
+    by_site: arg.BySite = False,
     changes: Changes = None,
     as_json: AsJson = False,
     device: Device = "auto",
@@ -127,12 +136,20 @@ def _audit(
     its number of sites is audited with three.
     """
     from flower_raco.audit.audit import audit
-    from flower_raco.job.job import Job
-    from flower_raco.queries.asking import QueryCoordinator
 
-    job = Job.load(job_file, changes or ())
-    asking = QueryCoordinator(query, job) if query else None
-    job, stages = (asking.job, asking.stages) if asking else (job, None)
+    task = Task(
+        job_file,
+        changes,
+        command,
+        by=by,
+        run=run,
+        predictions=predictions,
+        scores=scores,
+        threshold=threshold,
+        no_labels=no_labels,
+        by_site=by_site,
+    )
+    job, stages = task.plan_inputs(task.load_job())
     count = sites or job.federation.count or _AUDIT_SITES
     with progress_bar("Auditing") as progress:
         result = audit(job, count, device, progress=progress, stages=stages)

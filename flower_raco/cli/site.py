@@ -130,6 +130,13 @@ def _approve(
     tries: arg.Tries = None,
     score: arg.Score = "accuracy",
     rows: arg.Rows = None,
+    by: arg.By = None,
+    run: arg.Run = None,
+    predictions: arg.Predictions = None,
+    scores: arg.Scores = None,
+    threshold: arg.Threshold = None,
+    no_labels: arg.NoLabels = False,
+    by_site: arg.BySite = False,
     changes: arg.Changes = None,
 ) -> None:
     """Review what a job would release, check the data, and allow `site serve` to run the job.
@@ -142,7 +149,23 @@ def _approve(
     from flower_raco.tools.site_review import Review
 
     file = SiteFile.load(site)
-    task = Task(job_file, changes, command, bounds, constraint, tries, score, rows)
+    task = Task(
+        job_file,
+        changes,
+        command,
+        bounds,
+        constraint,
+        tries,
+        score,
+        rows,
+        by=by,
+        run=run,
+        predictions=predictions,
+        scores=scores,
+        threshold=threshold,
+        no_labels=no_labels,
+        by_site=by_site,
+    )
     job, stages = task.plan_inputs(task.load_job(file.embedder(may_download=True)))
     review = Review(file, job, sites, stages)
     is_serving = {name: peer.serving is not None for name, peer in file.peers.items()}

@@ -1,8 +1,8 @@
-"""The commands that spend privacy budget on this machine: training, tuning and the queries."""
+"""The commands that spend privacy budget on this machine: training, validating and querying."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ from flower_raco.options import Options
 
 app = typer.Typer()
 _TRAIN, _QUERY = "Train on this machine", "Explore data privately"
+_VALIDATE = "Check any model privately"
 _HELD_OUT = arg.option("FILE", "Also evaluate privately on this file. Give one for each DATA.")
 
 
@@ -25,6 +26,7 @@ def _train(
     changes: arg.Changes = None,
     test: arg.Test = None,
     held_out: Annotated[list[Path] | None, _HELD_OUT] = None,
+    by_site: arg.BySite = False,
     start: arg.Start = None,
     split: arg.Split = None,
     images: arg.Images = None,
@@ -40,7 +42,7 @@ def _train(
     keys and approvals are not used.
     """
     options = Options(split, images, ledger, resume, seed, device, held_out=held_out or ())
-    _run(Task(job_file, changes), data, out, replace(options, start=start), test)
+    _run(Task(job_file, changes, by_site=by_site), data, out, replace(options, start=start), test)
 
 
 @app.command("frontier", rich_help_panel=_TRAIN)
@@ -91,8 +93,46 @@ def _tune(
     _run(task, data, out, Options(split, images, ledger, resume, seed, device), test)
 
 
+@app.command("validate", rich_help_panel=_VALIDATE)
+def _validate(
+    job_file: arg.JobFile,
+    data: arg.Data,
+    out: arg.Out,
+    run: arg.Run = None,
+    predictions: arg.Predictions = None,
+    scores: arg.Scores = None,
+    threshold: arg.Threshold = None,
+    no_labels: arg.NoLabels = False,
+    by_site: arg.BySite = False,
+    changes: arg.Changes = None,
+    split: arg.Split = None,
+    images: arg.Images = None,
+    ledger: arg.Ledger = None,
+    resume: arg.Resume = False,
+    seed: arg.Seed = None,
+    device: arg.Device = "auto",
+) -> None:
+    """Measure a fixed model against the job's constraints, at the cost of the job's epsilon.
+
+    The model is a --run, or any other model's --scores or --predictions. It must not have been
+    fitted on these records. With --run, the report also shows drift since the training.
+    """
+    task = Task(
+        job_file,
+        changes,
+        "validate",
+        run=run,
+        predictions=predictions,
+        scores=scores,
+        threshold=threshold,
+        no_labels=no_labels,
+        by_site=by_site,
+    )
+    _run(task, data, out, Options(split, images, ledger, resume, seed, device))
+
+
 def add_query(name: str, summary: str) -> None:
-    """Register the command for a private query, such as `describe`, that needs no extra flags.
+    """Register the command for a private query that needs no extra flags.
 
     Args:
         name: The query's key in `QUERIES`, which becomes the command's name.
@@ -116,8 +156,26 @@ def add_query(name: str, summary: str) -> None:
         _run(task, data, out, Options(split, images, ledger, resume, seed, device))
 
 
-# The queries are named here again because importing `QUERIES` would make `--help` slow.
-add_query("describe", "Estimate quantiles, shares and group sizes, and tighten column bounds.")
+@app.command("describe", rich_help_panel=_QUERY)
+def _describe(
+    job_file: arg.JobFile,
+    data: arg.Data,
+    out: arg.Out,
+    by: arg.By = None,
+    changes: arg.Changes = None,
+    split: arg.Split = None,
+    images: arg.Images = None,
+    ledger: arg.Ledger = None,
+    resume: arg.Resume = False,
+    seed: arg.Seed = None,
+    device: arg.Device = "auto",
+) -> None:
+    """Estimate quantiles, shares and group sizes, and tighten column bounds.
+
+    With --by, compare the groups of one column instead. This costs the job's epsilon.
+    """
+    task = Task(job_file, changes, "describe", by=by)
+    _run(task, data, out, Options(split, images, ledger, resume, seed, device))
 
 
 @app.command("synthesize", rich_help_panel=_QUERY)
@@ -145,6 +203,7 @@ def _synthesize(
 def _run(task: Task, data: list[Path], out: Path, options: Options, test: arg.Test = None) -> None:
     """Run a task on simulated sites, write its result to `out`, and print a summary."""
     from flower_raco.api.fit import in_process
+    from flower_raco.api.validation import validate_in_process
     from flower_raco.report import text
     from flower_raco.run.scoring import read_labelled
     from flower_raco.simulation.site_tables import as_test_table
@@ -158,7 +217,11 @@ def _run(task: Task, data: list[Path], out: Path, options: Options, test: arg.Te
     test_records = [read_labelled(each, job, options.images, options.device) for each in tested]
     with advising_to_resume(out, KeyboardInterrupt), progress_bar(task.activity) as bar:
         options = replace(options, out=out, progress=bar)
-        if task.is_query:
+        outcome: Any
+        if task.command == "validate":
+            labels = False if task.no_labels else None
+            outcome = validate_in_process(job, task.validated_model(), data, options, labels)
+        elif task.is_query:
             query = task.coordinator(job)
             outcome = in_process(lambda _: query, query.job, data, options)
         else:

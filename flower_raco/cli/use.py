@@ -84,26 +84,29 @@ def _compare(
     folders: Annotated[list[Path], argument("RUN...", "The folders of finished runs.")],
     as_json: AsJson = False,
 ) -> None:
-    """Show the reports of several runs side by side.
+    """Show the reports of several runs or validations side by side.
 
     This reads no data, and spends no privacy budget.
     """
     from flower_raco.report import text
     from flower_raco.report.report import Report
     from flower_raco.run.stored import is_abandoned, read_abandoned, read_report
-    from flower_raco.tools.comparison import side_by_side
+    from flower_raco.tools.comparison import different_records, side_by_side
 
     names = list(map(str, folders))
     reports = [
         read_abandoned(folder).report.as_json() if is_abandoned(folder) else read_report(folder)
         for folder in folders
     ]
+    typed = [Report.model_validate(report) for report in reports]
+    warning = different_records(names, typed)
     if as_json:
         show_json([{"run": name, **report} for name, report in zip(names, reports, strict=True)])
-        return
-    table = side_by_side(names, [Report.model_validate(report) for report in reports])
-    note = "Each run was measured on its own records. Intervals are 95%. Comparing costs nothing."
-    show(text.table(["", *names], table.itertuples()), "", note)
+    else:
+        note = "Each run was measured on its own records. Intervals are 95%. Comparing costs nothing."
+        show(text.table(["", *names], side_by_side(names, typed).itertuples()), "", note)
+    if warning:
+        tell(f"warning: {warning}")
 
 
 @app.command("adapt", rich_help_panel=_PANEL)

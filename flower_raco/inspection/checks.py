@@ -4,7 +4,7 @@ The findings quote cells and exact counts, so they are only for the data's owner
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,7 @@ from flower_raco.inspection.findings import (
     rows_in_words,
 )
 from flower_raco.inspection.numbers import NumberChecks
+from flower_raco.inspection.outputs import check_outputs
 from flower_raco.inspection.reading import as_owners_table, flaw_warnings, read_table
 from flower_raco.inspection.totals import total_rows
 
@@ -65,15 +66,15 @@ def read_checked(
     names, embedder = names or schema.names, (embedder or OwnerEmbedder()).beside(source)
     given = as_owners_table(source, schema, names)
     parsed = ParsedTable(read_table(given, names, schema.encoding, schema.header), schema, embedder)
-    report_findings(parsed, source_name(source), _IN_THE_JOB)
+    report_findings(inspect(parsed), source_name(source), _IN_THE_JOB)
     return parsed
 
 
-def report_findings(parsed: ParsedTable, name: str, where: str) -> None:
-    """Give a `DataWarning` for each problem that `inspect` finds, unless one of them is an error.
+def report_findings(findings: Iterable[Finding], name: str, where: str) -> None:
+    """Give a `DataWarning` for each problem in a table, unless one of them is an error.
 
     Args:
-        parsed: The table and its schema.
+        findings: The problems, as from `inspect`.
         name: How messages refer to the table.
         where: The place for any setting that a message proposes, such as "in the site file".
 
@@ -81,7 +82,7 @@ def report_findings(parsed: ParsedTable, name: str, where: str) -> None:
         UserError: If the table fits so badly that a result would be worthless.
     """
     # Blocking findings come first, so that no warning precedes the error.
-    for finding in sorted(dict.fromkeys(inspect(parsed)), key=lambda each: not each.blocks):
+    for finding in sorted(dict.fromkeys(findings), key=lambda each: not each.blocks):
         text = f"{name}: {finding.told(where)}"
         if finding.blocks:
             raise UserError(text)
@@ -136,6 +137,7 @@ def inspect(parsed: ParsedTable) -> Iterator[Finding]:
     elif featureless.any() and not has_only_lists:
         first = featureless.argmax() + 1
         yield Finding(f"{rows_in_words(featureless)} have no usable feature, such as row {first}")
+    yield from check_outputs(parsed)
     yield from total_rows(parsed)
     if schema.label in table:
         yield from (_check_targets if schema.range else _check_classes)(table[schema.label], parsed)
@@ -161,8 +163,11 @@ def _check_classes(cells: pd.Series, parsed: ParsedTable) -> Iterator[Finding]:
         lacks_a_class = len(np.unique(labels[~unusable])) < len(schema.classes)
         classes, found = listing(described_values(schema.classes)), example_texts(cells[unusable])
         what = f"none of the classes {classes} but {found}" if misspelt.any() else "empty"
+        outcome = "such rows are left out"
+        if unusable.all() and not misspelt.any():
+            outcome += ", and only `validate --no-labels` needs none"
         yield Finding(
-            f"in {rows_in_words(unusable)}, {schema.label!r} is {what}; such rows are left out",
+            f"in {rows_in_words(unusable)}, {schema.label!r} is {what}; {outcome}",
             blocks=bool(unusable.all() or (lacks_a_class and _has_repeated_text(cells[misspelt]))),
         )
 

@@ -9,7 +9,6 @@ that are the same in every cell, and a rare class whose rows recur far more than
 
 import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Sequence, Sized
 from contextlib import suppress
@@ -29,8 +28,7 @@ from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.parsing import DateFormats, NumberFormat
 from flower_raco.core.spec.schema import Schema
-from flower_raco.inspection.reading import as_owners_table, read_whole
-from flower_raco.inspection.sources import DescribedTable
+from flower_raco.inspection.sources import read_whole_source
 
 _SAVED_INDEX = re.compile(r"(unnamed: \d+)?")
 """Matches the normalised title of a data frame's index that was saved to a file as a column."""
@@ -143,7 +141,7 @@ def find_oversampled_class(source: Source, records: Records, schema: Schema) -> 
     """
     if schema.range or not _recurring_classes(_encoded_hashes(records), records.labels):
         return None
-    table, own_schema = _whole_table(source, schema)
+    table, own_schema = read_whole_source(source, schema)
     cells = pd.DataFrame(_cell_hashes(table, own_schema))
     labels = ParsedTable(table, own_schema).labels
     rows = pd.util.hash_pandas_object(cells, index=False).to_numpy().view(np.int64)
@@ -190,18 +188,9 @@ def _probability_of_match(rows: pd.DataFrame) -> float:
 
 def _digest(source: Source, schema: Schema) -> bytes:
     """Hash all of a table's cells, ignoring their order. The hash is valid only in this process."""
-    columns = _cell_hashes(*_whole_table(source, schema))
+    columns = _cell_hashes(*read_whole_source(source, schema))
     order = np.lexsort([columns[title] for title in sorted(columns)])
     return digest_of((title, columns[title][order]) for title in sorted(columns))
-
-
-def _whole_table(source: Source, schema: Schema) -> tuple[pd.DataFrame, Schema]:
-    """Read all of a table's columns, and return them with the schema that has their formats."""
-    with warnings.catch_warnings(action="ignore"):  # The first read has already warned.
-        if isinstance(source, DescribedTable):
-            return source.read_whole(schema), source.reading(schema)
-        given = as_owners_table(source, schema)
-        return read_whole(given, schema.names, schema.encoding, schema.header), schema
 
 
 def _cell_hashes(table: pd.DataFrame, schema: Schema) -> dict[str, Ints]:

@@ -1,5 +1,6 @@
 """Reading any of a data owner's sources, including a table that a site file describes."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +14,9 @@ from flower_raco.core.records.data_loaders import require_no_data_loader
 from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.reading import Source
 from flower_raco.core.spec.schema import Schema
-from flower_raco.inspection.checks import read_checked, report_findings
+from flower_raco.inspection.checks import inspect, read_checked, report_findings
 from flower_raco.inspection.embedding import OwnerEmbedder
+from flower_raco.inspection.reading import as_owners_table, read_whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,5 +106,23 @@ def read_source(
         return read_checked(source, schema, names, embedder)
     embedder = replace(embedder, images=embedder.images or source.images).beside(source)
     parsed = ParsedTable(source.read(schema, names), source.reading(schema), embedder)
-    report_findings(parsed, str(source), f"in {source.site_file}")
+    report_findings(inspect(parsed), str(source), f"in {source.site_file}")
     return parsed
+
+
+def read_whole_source(source: Source, schema: Schema) -> tuple[pd.DataFrame, Schema]:
+    """Read all of a table's columns, without checking them and without warnings.
+
+    Args:
+        source: A path, a `DescribedTable`, a table or a data set.
+        schema: The job's schema. The table need not have an external model's outputs.
+
+    Returns:
+        The job's columns followed by the others, and the schema with the table's own formats.
+    """
+    schema = schema.model_copy(update={"external": None})
+    with warnings.catch_warnings(action="ignore"):
+        if isinstance(source, DescribedTable):
+            return source.read_whole(schema), source.reading(schema)
+        given = as_owners_table(source, schema)
+        return read_whole(given, schema.names, schema.encoding, schema.header), schema

@@ -398,13 +398,25 @@ class Job(Settings):
         """
         return self.checked({**dict(self), **tables}, "the job")
 
+    def with_figures_by_site(self, by_site: bool = True) -> Self:
+        """Return the job with `federation.by_site` set.
+
+        Args:
+            by_site: If false, the job is returned as it is.
+
+        Raises:
+            UserError: If the job's strategy gives no figures by site.
+        """
+        federation = self.federation.model_copy(update={"by_site": True})
+        return self.replace(federation=federation) if by_site else self
+
     def to_toml(self) -> str:
         """Return the job as the text of a job file.
 
         Default settings are written out, so that the file keeps its meaning if a default changes.
         """
         table = self.model_dump(exclude_none=True)
-        for key in SET_BY_THE_MODEL:
+        for key in (*SET_BY_THE_MODEL, "external", "labelled"):
             table["data"].pop(key, None)
         table["data"]["columns"] = {
             name: column.model_dump(exclude_defaults=True)
@@ -436,15 +448,14 @@ class Job(Settings):
         Args:
             sites: The names of the run's sites.
             absent: The sites that have dropped out. They form no group in a constraint by site,
-                unless only one site would remain, which would leave nothing to compare.
+                unless that would leave nothing to compare.
             label_apart: Whether the plan counts the records by label and by group separately, and
                 not by their combinations.
 
         Raises:
             UserError: If a constraint does not fit the data or the sites.
         """
-        skipped = frozenset(absent if len(sites) - len(absent) > 1 else ())
-        layout = self.crossings, tuple(sites), skipped, label_apart
+        layout = self.crossings, tuple(sites), frozenset(absent), label_apart
         return [self._compile(n, *layout) for n in range(1, len(self.constraints) + 1)]
 
     def _group_columns(self, constraint: Constraint) -> list[str]:

@@ -5,6 +5,7 @@ the budget among its own releases, where a budget is a total mu^2 of Gaussian di
 This module adds the releases below, and calibrates the noise to the job's epsilon.
 
 - A histogram of the final model's scores, and an evaluation on the sites' separate test files.
+- Each site's own counts in the final evaluation, if the job has `federation.by_site`.
 - Spare rounds, if `min_sites` lets the run continue without some sites. A stalled round is
   abandoned and never repeated, so every release needs another round to fall back on. The size of
   each *stratum* (a combination of label and group) must also be measured again for the remaining
@@ -28,7 +29,7 @@ from flower_raco.core.models.model import Model
 from flower_raco.core.privacy import accounting, noise
 from flower_raco.core.privacy.plan import MAX_SITES, Plan, Release, Role, Stage, placeholder_names
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.spec.strata import Strata
+from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.core.statistics.base import Dimensions
 from flower_raco.core.statistics.training import MAX_SLOPES, Slopes
 from flower_raco.job.job import Job
@@ -46,6 +47,13 @@ It comes to about 2% of the total budget.
 """
 _SCORES_OF_PEOPLE = 2.0
 """Replaces `_SCORES` if the job protects people (`person`), as each row then counts for less."""
+_BY_SITE = {"sizes_by_site": 0.5, "histogram_by_site": 0.8, "scores_by_site": 0.9}
+"""The budgets for each site's own counts, relative to that for all sites' predicted classes.
+
+In a training run they come to about an eighth of the total, which widens its other noise by 7%.
+"""
+_BY_SITE_ON_SPLIT = 0.5
+"""The factor on `_BY_SITE` in an evaluation split, whose predicted classes have a large budget."""
 
 _MAX_SPARE_SHARE = 0.6
 """The cap on a run's spare steps, as a share of its training steps.
@@ -100,7 +108,7 @@ def make_plan(
         model: The job's model, if it has been built already.
         stages_with: A function that divides a budget among stages (runs of rounds that repeat the
             same releases), to use in place of the job's strategy. A sweep of a constraint's bound
-            (`frontier`), a search over settings and a query each pass their own.
+            (`frontier`), a search over settings, a validation and a query each pass their own.
 
     Raises:
         UserError: If the job exceeds a limit, its delta is too large, or its epsilon is too small
@@ -190,11 +198,16 @@ def _stages(
             "`fit`, and cannot be charged to a ledger of privacy spending; use the default variant"
         )
     divide = custom or partial(_training_stages, job, losses)
-    has_split = needs_evaluation_split(job, divide(math.inf))
+    trains = any(stage.role is Role.STEP for stage in divide(math.inf))
+    has_split = trains and needs_evaluation_split(job, divide(math.inf))
+    if job.federation.by_site and trains and not any(map(_is_final, divide(math.inf))):
+        raise UserError("a frontier gives no figures by site; `validate` one of its points instead")
 
     def completed(budget: float) -> list[Stage]:
-        # With an evaluation split, the scores are released there instead.
-        stages = divide(budget) if has_split else _with_scores(divide(budget), job.data)
+        stages = list(divide(budget))
+        if not has_split:  # With an evaluation split, these sums are released there instead.
+            stages = _with_scores(stages, job.data) if trains else stages
+            stages = [_with_site_counts(stage, job, dimensions.strata) for stage in stages]
         return [_without_unusable_sums(stage, dimensions) for stage in stages]
 
     stages = calibrate(completed, privacy.epsilon, privacy.delta)
@@ -235,6 +248,29 @@ def _with_scores(stages: Sequence[Stage], schema: Schema) -> list[Stage]:
     return [s.model_copy(update={"releases": tuple(map(scored, s.releases))}) for s in stages]
 
 
+def _is_final(stage: Stage) -> bool:
+    """Return whether a stage evaluates the final model on the sites' own tables."""
+    first = stage.releases[0]
+    return first.role is Role.EVALUATION and not first.trial and first.records == "training"
+
+
+def _with_site_counts(stage: Stage, job: Job, strata: Strata, factor: float = 1.0) -> Stage:
+    """Add each site's own counts to the final evaluation, if the job asks for figures by site.
+
+    Counts that the evaluation has already are not released again. `factor` scales their budget.
+    """
+    if not (job.federation.by_site and _is_final(stage) and len(strata.sites) > 1):
+        return stage
+    shares = shares_of(stage.releases[0])
+    ratios = dict(_BY_SITE)
+    if all(SITE in partition.columns for partition in strata.partitions):
+        ratios["sizes_by_site"] = ratios["histogram_by_site"] = 0.0
+    if "scores" not in shares or not job.data.labelled:
+        ratios["scores_by_site"] = 0.0
+    more = {name: factor * ratio * shares["histogram"] for name, ratio in ratios.items()}
+    return stage.model_copy(update={"releases": (with_shares(stage.releases[0], shares | more),)})
+
+
 def _without_unusable_sums(stage: Stage, dimensions: Dimensions) -> Stage:
     """Remove the statistics that are useless for these data, so that the others get their budget.
 
@@ -252,7 +288,9 @@ def _tolerated_losses(job: Job, sites: int, is_composite: bool) -> int:
     """Return how many sites the run may lose. Warn if this kind of run ignores `min_sites`."""
     losses = max(sites - (job.federation.min_sites or sites), 0)
     if losses and (is_composite or not isinstance(job.strategy, DescentSettings)):
-        what = "a frontier, a search or a query" if is_composite else job.strategy.name
+        what = (
+            "a frontier, a search, a validation or a query" if is_composite else job.strategy.name
+        )
         warnings.warn(f"{what} waits for every site, and ignores min_sites", stacklevel=4)
         return 0
     return losses
@@ -317,8 +355,7 @@ def needs_evaluation_split(job: Job, stages: Sequence[Stage]) -> bool:
         stages: The job's stages, at any budget.
     """
     is_on_population = any(constraint.on == "population" for constraint in job.constraints)
-    is_evaluated = any(s.role is Role.EVALUATION and not s.releases[0].trial for s in stages)
-    return is_on_population and is_evaluated and job.model.family.is_flexible
+    return is_on_population and any(map(_is_final, stages)) and job.model.family.is_flexible
 
 
 def _with_split_evaluation(
@@ -341,8 +378,9 @@ def _with_split_evaluation(
 
     def split_stages(budget: float) -> list[Stage]:
         evaluation = release(Role.EVALUATION, shares, budget, name="set_aside", set_aside=True)
+        stage = _with_site_counts(Stage(releases=(evaluation,)), job, strata, _BY_SITE_ON_SPLIT)
         # A person in the evaluation split may also be in a test file, so both are charged.
-        return [*_with_spares([Stage(releases=(evaluation,))], losses), *held_out]
+        return [*_with_spares([stage], losses), *held_out]
 
     training = [stage for stage in stages if stage not in held_out]
     return [*training, *calibrate(split_stages, job.privacy.epsilon, job.privacy.delta)]

@@ -1,4 +1,4 @@
-"""Build the report of a finished training run or query, from its plan and its results."""
+"""Build the report of a finished training run, validation or query."""
 
 import hashlib
 import math
@@ -52,8 +52,29 @@ def build_report(job: Job, state: Arrays, run_summary: RunSummary, findings: Jso
         findings: The report's fields that describe the model, such as its metrics and whether each
             constraint is met.
     """
-    plan = run_summary.plan
-    fields = _guarantee_fields(run_summary) | provenance(job, state, run_summary.training)
+    return _report(run_summary, provenance(job, state, run_summary.training) | findings)
+
+
+def build_validation_report(job: Job, run_summary: RunSummary, findings: Json) -> Report:
+    """Return the report of a finished validation.
+
+    Args:
+        job: The job as its user gave it.
+        run_summary: The validation's plan, and how its rounds went.
+        findings: The report's fields that describe the model, including `validated`.
+    """
+    run, uses_torch = findings["validated"].run, run_summary.plan.family.uses_torch
+    job_digest = hashlib.sha256(job.to_toml().encode()).hexdigest()
+    fields = _identity_fields(job, run_summary.training, uses_torch) | {
+        "digests": Digests(job=job_digest, model=run.digest if run else None),
+        "strategy": "validation",
+    }
+    return _report(run_summary, fields | findings)
+
+
+def _report(run_summary: RunSummary, findings: Json) -> Report:
+    """Return the report with some findings on a model, and the guarantee of a run's rounds."""
+    plan, fields = run_summary.plan, _guarantee_fields(run_summary)
     if plan.min_sites:
         fields["left"] = [
             Dropout(site=site, round=number, release=plan.release_in(number).name)

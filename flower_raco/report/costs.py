@@ -160,7 +160,8 @@ class EarlierRun(ReportModel):
     """A training run on which a later model builds, as the later model's report records it.
 
     The later model started from this run's weights (a warm start), was pulled towards them (an
-    anchor), or is one site's refit of them to its own records (`adapt`).
+    anchor), or is one site's refit of them to its own records (`adapt`). A validation records the
+    run that it measures in the same way.
     """
 
     run: str | None
@@ -228,8 +229,8 @@ class EarlierRun(ReportModel):
         text = f"{opening} {self.title}"
         if not self.private:
             return (
-                f"{text}. That run, or one that it builds on, was NOT PRIVATE. Neither this model "
-                "nor its starting weights (any start.safetensors file) protect that run's records."
+                f"{text}. That run, or one that it builds on, was NOT PRIVATE. That run's records "
+                "are not protected here: not in a model, a report or any start.safetensors file."
             )
         text += f", which itself cost epsilon {self.epsilon:g}, delta {self.delta:g}"
         if self.total and self.total.epsilon != self.epsilon:

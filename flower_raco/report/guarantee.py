@@ -1,7 +1,7 @@
 """A run's privacy guarantee as typed data, with the sentences in which every output states it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
@@ -147,13 +147,17 @@ class Guarantee(ReportModel):
     """The fewest sites with which the run may continue, or None if no site may drop out."""
     set_aside: float | None = None
     """The probability with which each person was held out for evaluation. None without a split."""
+    shows_sites: bool = False
+    """Whether some total keeps each site's records apart, and so shows that site's statistics."""
     exchanges: int
     """The number of requests that go to all sites: one per round, and any to join the run."""
     releases: list[ReleaseTerms]
     """Every kind of release (set of noisy sums) that the run may make."""
 
-    covered: ClassVar[str] = "the model, the history and this report"
-    """The outputs that the guarantee covers, in words."""
+    @property
+    def covered(self) -> str:
+        """The outputs that the guarantee covers, in words."""
+        return "the model, the history and this report"
 
     @property
     def unit(self) -> str:
@@ -399,6 +403,16 @@ class Guarantee(ReportModel):
         )
 
     @property
+    def by_site_note(self) -> str:
+        """Sentences on what the other parties learn of each site, for a plan that `shows_sites`."""
+        return (
+            "Some totals keep each site's records apart. So the coordinator, and anyone who reads "
+            "the result, sees each site's own statistics, such as its size, its share of each "
+            "label and how the model does there. Each has the full noise, so every "
+            f"{self.unit} keeps the guarantee, but the site itself is not hidden."
+        )
+
+    @property
     def split_note(self) -> str:
         """Sentences on the records held out for evaluation and how they affect epsilon, or "".
 
@@ -511,7 +525,7 @@ def guarantee_of(plan: Plan) -> Guarantee:
     copied = {"epsilon", "delta", "trust", "colluders", "sites", "min_sites", "set_aside"}
     return Guarantee(
         **plan.model_dump(include=copied),
-        **_condition_fields(plan.data),
+        **_condition_fields(plan.data) | ({"shows_sites": True} if plan.shows_sites else {}),
         neighbours="add_or_remove",
         person=plan.data.person,
         exchanges=plan.rounds + 1,
@@ -553,9 +567,25 @@ def conditional_guarantee(plan: ConditionalPlan) -> Guarantee:
     )
 
 
+def schema_conditions(schema: Schema) -> list[str]:
+    """Return what a guarantee must assume about a job's description of the data.
+
+    Args:
+        schema: The job's `[data]` section.
+    """
+    conditions = [DRAFTED] if schema.drafted else []
+    if schema.from_other_models:
+        conditions.append(
+            f"The model behind {listing(map(repr, schema.from_other_models), _MAX_NAMED)} was not "
+            "fitted on any of these records, and each record's output depends on that record "
+            "alone. Otherwise one record could move every other's output."
+        )
+    return conditions
+
+
 def _condition_fields(schema: Schema, others: Sequence[str] = ()) -> Json:
     """Return a guarantee's fields `conditional` and `conditions`, or {} if it assumes nothing."""
-    conditions = [*others, DRAFTED] if schema.drafted else list(others)
+    conditions = [*others, *schema_conditions(schema)]
     return {"conditional": True, "conditions": conditions} if conditions else {}
 
 

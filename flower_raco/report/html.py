@@ -8,12 +8,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from flower_raco.assessment.results import Estimated
 from flower_raco.job.job import Job
 from flower_raco.report import model_plots, text
+from flower_raco.report.breakdowns import breakdowns
 from flower_raco.report.brief import Brief
 from flower_raco.report.effects import GetParameters, effects_of
 from flower_raco.report.guarantee import Guarantee
 from flower_raco.report.not_covered import NOT_COVERED
 from flower_raco.report.plots import PLOTS, FrontierPlot, Plot
 from flower_raco.report.report import Report
+from flower_raco.report.validation_brief import ValidationBrief
 
 _MAX_CLASSES = 5
 """The most classes whose effects the page shows. Each takes about a sheet of paper."""
@@ -39,8 +41,18 @@ def page(job: Job, report: Report, history: pd.DataFrame, parameters: GetParamet
         effects={v: model_plots.effects_plot(effects, i) for i, v in enumerate(outputs) if effects},
         plots={name: plot for name, plot in plots.items() if plot.applies},
         frontier=FrontierPlot(report, history),
-        model_plots=model_plots,
     )
+
+
+def validation_page(job: Job, report: Report) -> str:
+    """Return the HTML of a validation's report.
+
+    Args:
+        job: The job against whose constraints the model was measured.
+        report: The validation's report.
+    """
+    brief = ValidationBrief(job, report)
+    return render("validation.html", report, brief=brief, effects={}, plots={})
 
 
 def frontier_files(report: Report) -> dict[str, bytes | str]:
@@ -93,7 +105,12 @@ def render(template: str, report: Guarantee, **variables: object) -> str:
         "interval": text.interval,
         "url": _data_url,
     }
-    environment.globals |= {"text": text, "not_covered": NOT_COVERED}
+    environment.globals |= {
+        "text": text,
+        "model_plots": model_plots,
+        "breakdowns": breakdowns,
+        "not_covered": NOT_COVERED,
+    }
     return environment.get_template(template).render(report=report, **variables)
 
 

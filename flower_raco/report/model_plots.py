@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from flower_raco.assessment.calibration import sliced_counts
-from flower_raco.assessment.results import Calibration, ClassRates
+from flower_raco.assessment.results import Calibration, ClassRates, ProbabilityBin
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.report.effects import POINTS, Effect
@@ -33,13 +33,19 @@ _MIN_SIGMAS = 4.0
 """A ratio is drawn only if its denominator exceeds this many standard deviations of the noise."""
 
 
-def score_plot(calibration: Calibration, rates: Sequence[ClassRates]) -> SmallMultiples:
+def score_plot(
+    calibration: Calibration,
+    rates: Sequence[ClassRates],
+    stated: Sequence[ProbabilityBin] | None = None,
+) -> SmallMultiples:
     """Return the ROC curve, the precision-recall curve and the calibration plot of each class.
 
     Args:
         calibration: The run's score histograms and calibration curves.
         rates: Each class's share, prediction rate and recall. A binary model's recall is marked
             with a dot on the ROC and precision-recall curves.
+        stated: A validation's points for the calibration plot. Without them, the plot shows the
+            probabilities of the calibration curves.
     """
     roc, precision, observed = list[Series](), list[Series](), list[Series]()
     least = _MIN_SIGMAS * calibration.noise
@@ -57,6 +63,11 @@ def score_plot(calibration: Calibration, rates: Sequence[ClassRates]) -> SmallMu
         shown = (sizes > least) & fitted.any(axis=0)
         probabilities = fitted[1, shown] / fitted[:, shown].sum(axis=0)
         shares = np.array(scores.released[1])[shown] / sizes[shown]
+        if stated is not None:
+            own = [
+                (each.probability, each.observed) for each in stated if each.value == scores.value
+            ]
+            probabilities, shares = np.reshape(own, (-1, 2)).T
         observed.append(Series(colour, probabilities, shares.clip(0, 1)))
     recall = rates[-1].recall.estimate if len(rates) == 2 else None
     on_roc = [_point_at(recall, line, line.y) for line in roc if recall]
@@ -66,7 +77,7 @@ def score_plot(calibration: Calibration, rates: Sequence[ClassRates]) -> SmallMu
     end = next(end for end in _AXIS_ENDS if highest <= end)
     observed = [Series(colour, x / end, y / end) for colour, x, y in observed]
     ticks = [(position, f"{position * end:g}") for position, _ in QUARTERS]
-    labels = "calibrated probability", "share with the label"
+    labels = f"{'calibrated' if stated is None else 'stated'} probability", "share with the label"
     panel = partial(LinePanel, height=170)
     return SmallMultiples(
         [

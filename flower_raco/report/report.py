@@ -1,11 +1,18 @@
 """The typed reports of training runs and queries, from which every output format is rendered."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from flower_raco import upgrade
-from flower_raco.assessment.results import Assessment, ConstraintResult, Estimated, ReportModel
+from flower_raco.assessment.results import (
+    Assessment,
+    ConstraintResult,
+    Drift,
+    Estimated,
+    ReportModel,
+)
+from flower_raco.core.spec.external import ExternalOutputs
 from flower_raco.report.blanks import BlankShare
 from flower_raco.report.costs import EarlierRun, Expense, require_cost
 from flower_raco.report.guarantee import Guarantee
@@ -68,12 +75,36 @@ class Digests(ReportModel):
 
     job: str
     """The digest of job.toml."""
-    model: str
-    """The digest of model.safetensors."""
+    model: str | None = None
+    """The digest of model.safetensors. An external model has none."""
+
+
+class Validated(ReportModel):
+    """The fixed model that a validation measured."""
+
+    run: EarlierRun | None
+    """The run that trained the model, or None for an external model."""
+    outputs: ExternalOutputs | None
+    """The columns that held an external model's predictions or scores."""
+    kind: str | None
+    """The name of the external model's Python class, if the model was given as an object."""
+    columns: list[str]
+    """The columns that the predictions came from."""
+    labelled: bool
+    """Whether the labels were read."""
+
+    @property
+    def title(self) -> str:
+        """The model's name within a sentence."""
+        if self.run:
+            return self.run.title
+        return (
+            f"a fitted {self.kind}" if self.kind else self.outputs.summary if self.outputs else ""
+        )
 
 
 class Report(Assessment, Guarantee):
-    """A training run's report.json: its privacy guarantee, model metrics and provenance."""
+    """The report.json of a training run or a validation: its guarantee, metrics and provenance."""
 
     private: bool
     title: str | None = None
@@ -120,6 +151,12 @@ class Report(Assessment, Guarantee):
     """The models tried, if the run was a sweep of a constraint's bound (`frontier`)."""
     search: Search | None = None
     """The models tried, if the run was a search over settings (`tune`)."""
+    by_site: dict[str, Assessment] = Field(default_factory=dict)
+    """Each site's own figures, by the site's name, if the job has `federation.by_site`."""
+    validated: Validated | None = None
+    """The model that was measured, if the run was a validation and trained nothing."""
+    drift: Drift | None = None
+    """How the records differ from those of the training, in the validation of a run."""
 
     @model_validator(mode="before")
     @classmethod
@@ -132,9 +169,15 @@ class Report(Assessment, Guarantee):
         return self
 
     @property
+    def covered(self) -> str:
+        return "this report" if self.validated else super().covered
+
+    @property
     def earlier_runs(self) -> dict[str, EarlierRun]:
         if self.adapted:
             return {"The shared model comes from": self.adapted}
+        if self.validated and self.validated.run:
+            return {"The model comes from": self.validated.run}
         started = {"The training started from": self.start} if self.start else {}
         return super().earlier_runs | started
 
@@ -217,4 +260,6 @@ class QueryReport(Guarantee):
     versions: dict[str, str]
     """The versions of Python and of the main packages."""
 
-    covered: ClassVar[str] = "every file of this answer"
+    @property
+    def covered(self) -> str:
+        return "every file of this answer"

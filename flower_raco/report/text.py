@@ -11,11 +11,13 @@ from rich.text import Text
 from flower_raco.assessment.results import NO_LOWER_LIMIT, Assessment, Estimated
 from flower_raco.core.base.errors import printable
 from flower_raco.core.spec.parsing import PLAIN, number
+from flower_raco.report.breakdowns import breakdowns
 from flower_raco.report.guarantee import Guarantee
 from flower_raco.report.report import Report, TrialResult
 
 OUTSIDE = "Exact results, outside the privacy guarantee. The intervals allow for sampling error."
 CHECKED = "Private evaluation on the training records"
+VALIDATED = "Private validation, on records that the model is taken not to have been fitted on"
 HELD_OUT = "Private evaluation on the held-out records"
 UNCHECKED = (
     "This model had no private evaluation. Any metrics here reuse the noisy statistics it was "
@@ -24,6 +26,8 @@ UNCHECKED = (
 STOPPED = "This training run did not finish. Measure its model with `evaluate`."
 ADAPTED = "Exact results on the site's own records, to which the model was fitted"
 _STYLES = {"met": "green", "missed": "bold red", "undecided": "yellow"}
+_MAX_BREAKDOWN_ROWS = 80
+"""The most rows of a table by site, by group or of drift that the terminal shows."""
 
 
 def plain(words: object, style: str = "") -> Text:
@@ -142,6 +146,8 @@ def heading(report: Report) -> str:
     """
     if report.stopped:
         return STOPPED
+    if report.validated:
+        return VALIDATED
     if report.records_set_aside is not None:
         count = f"{report.records_set_aside:,} {report.units}"
         line = f"Private evaluation on about {count} set aside from training"
@@ -151,7 +157,7 @@ def heading(report: Report) -> str:
 
 
 def summary(report: Report) -> Iterator[RenderableType]:
-    """Yield the tables and lines that the terminal shows for a training run.
+    """Yield the tables and lines that the terminal shows for a training run or a validation.
 
     Args:
         report: The run's report.
@@ -161,6 +167,11 @@ def summary(report: Report) -> Iterator[RenderableType]:
     yield assessment(heading(report), report)
     if report.held_out:
         yield from ("", assessment(HELD_OUT, report.held_out))
+    for each in breakdowns(report):
+        yield from ("", plain(each.heading, "bold"))
+        yield table(each.titles, each.rows[:_MAX_BREAKDOWN_ROWS])
+        if len(each.rows) > _MAX_BREAKDOWN_ROWS:
+            yield f"The report has {len(each.rows) - _MAX_BREAKDOWN_ROWS:,} more rows."
     yield ""
     yield from (plain(sentence, "yellow") for sentence in report.dropout_notes)
     yield from privacy_lines(report)

@@ -362,6 +362,10 @@ class Run:
         if is_abandoned(folder):
             return _AbandonedRun(folder, model)
         report = read_report(folder)
+        if "validated" in report:
+            raise UserError(
+                f"{folder} holds a validation, not a trained model; give the model's run"
+            )
         try:  # `file` names the file that is being read, for the error message.
             file = folder / REPORT
             typed = Report.model_validate(report)

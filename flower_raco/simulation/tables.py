@@ -13,11 +13,13 @@ from flower_raco.core.base.arrays import Ints
 from flower_raco.core.base.errors import UserError, suggestion, warn_of_data
 from flower_raco.core.privacy.plan import MAX_SITES
 from flower_raco.core.records.cells import repeated_item
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Encoded, Records
 from flower_raco.core.records.workbooks import SUFFIXES
 from flower_raco.core.site.snapshots import LoadTable
 from flower_raco.core.site.summation import TableKind
+from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import START
 from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.inspection.repeats import (
@@ -35,6 +37,21 @@ _RECALL_FLOOR = (
     "To favour a rare class, give each record once, and add a recall floor to the job, such as "
     'the constraint { kind = "recall", bound = 0.8 }'
 )
+
+
+Reader = Callable[[Source, Schema, OwnerEmbedder], ParsedTable]
+"""A function that reads and checks one table, as `read_job_columns` does."""
+
+
+def read_job_columns(source: Source, schema: Schema, embedder: OwnerEmbedder) -> ParsedTable:
+    """Return a table with all the columns that a job names, after checking them.
+
+    Args:
+        source: A path, a table or a data set.
+        schema: The job's schema.
+        embedder: Embeds the columns of text or images.
+    """
+    return read_source(source, schema, schema.names, embedder)
 
 
 def _require_resumable(folder: RunFolder, names: Sequence[str]) -> None:
@@ -66,6 +83,7 @@ class OwnerTables:
         embedder: Embeds the columns of text or images.
         predict_with_start: Gives the predictions of the earlier model that training starts from, if
             a constraint needs them.
+        read: Reads and checks one table.
 
     Raises:
         UserError: If the numbers of tables and sites do not fit, a table is given twice, or a site
@@ -78,6 +96,7 @@ class OwnerTables:
     split: int | None = None
     embedder: OwnerEmbedder = field(default_factory=OwnerEmbedder)
     predict_with_start: Callable[[Encoded], Ints] | None = None
+    read: Reader = read_job_columns
 
     def __post_init__(self) -> None:
         if not self.training:
@@ -247,7 +266,7 @@ class OwnerTables:
         repeats = _repeats(sources)
         for index, source in enumerate(sources):
             given = pd.DataFrame(columns=schema.names) if source is None else source
-            parsed = read_source(given, schema, schema.names, self.embedder)
+            parsed = self.read(given, schema, self.embedder)
             own = parsed.records()
             if self.predict_with_start:
                 own = own.with_codes(START, self.predict_with_start(own.inputs))

@@ -73,8 +73,8 @@ def _not_binding(job: Job) -> str:
     """Explain that an approval fixes the noisy sums, but not the job's algorithm or constraints."""
     text = (
         "An approval binds the coordinator to the tables above, and to nothing else in the job. "
-        "With these noisy sums it can use any strategy, constraints or bounds, and this site "
-        "cannot tell."
+        "With these noisy sums it can use any strategy, weights, constraints or bounds, and this "
+        "site cannot tell."
     )
     titles = dict.fromkeys(constraint.title for constraint in job.constraints)
     return f"{text} The job's stated constraints are {listing(titles)}." if titles else text
@@ -83,7 +83,11 @@ def _not_binding(job: Job) -> str:
 def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
     """Yield the name, the uses and the declared values of each column that the plan reads."""
     schema = plan.data
-    yield schema.label, "label", _labels(schema)
+    yield schema.label, "label" if schema.labelled else "not read", _labels(schema)
+    if external := schema.external:
+        yield from ((name, "a model's scores", "probabilities") for name in external.scores)
+        if external.predictions is not None:
+            yield external.predictions, "a model's predictions", "the label's classes"
     if schema.person:
         yield schema.person, "person", "identifies a person, and never leaves the site"
     for spec in schema.inputs.arrays if schema.inputs else ():
@@ -112,10 +116,13 @@ def _labels(schema: Schema) -> str:
 def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, str]]:
     """Yield table rows on the plan's model, peers, trust mode, privacy unit and rounds."""
     size = f", {plan.network.size:,} trained parameters" if plan.network else ""
-    yield "Model", f"{model.factory or model.kind}{size}"
+    external = plan.data.external and f"external: {plan.data.external.summary}. No code is run."
+    yield "Model", external or f"{model.factory or model.kind}{size}"
     yield "Peers", peers
     guarantee = guarantee_of(plan)
     yield "Trust", guarantee.trust_note
+    if plan.shows_sites:
+        yield "By site", f"THIS SITE'S STATISTICS ARE SHOWN TO THE OTHERS. {guarantee.by_site_note}"
     if plan.min_sites:
         yield "Dropouts", guarantee.dropout_rule_note
     yield "Protects", f"each {guarantee.unit}"

@@ -32,7 +32,7 @@ from flower_raco.inspection.size_limits import require_within_size_limit
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.job.writing import assignment
-from flower_raco.report.guarantee import DRAFTED
+from flower_raco.report.guarantee import schema_conditions
 from flower_raco.tools.site_setup import quoted
 
 
@@ -91,8 +91,8 @@ class Review:
             to_serve: Whether to apply the extra rules of `site serve` too.
         """
         site, plan = self.site, self.plan
-        if self.job.data.drafted:
-            yield Remark("warning", f"the job's epsilon is conditional. {DRAFTED}")
+        for condition in schema_conditions(self.job.data):
+            yield Remark("warning", f"the job's epsilon is conditional. {condition}")
         if self.job.model.family.is_user_code and to_serve and not site.model:
             yield Remark("problem", "the job has a custom model; set [model] in the site file")
         elif self.job.model.family.is_user_code:

@@ -167,11 +167,8 @@ class ParsedTable:
         """The index of the class that an external model predicts, or else the number of classes."""
         schema, external = self.schema, self.schema.external
         assert external
-        if external.predictions is not None:  # A band is predicted by its name, or by a number.
-            cells = self.table[external.predictions]
-            by_name = codes(cells, tuple(schema.classes), schema.number_format)
-            by_value = codes(cells, schema.classes, schema.number_format, schema.unit)
-            return np.where(by_name < len(schema.classes), by_name, by_value)
+        if external.predictions is not None:
+            return predicted_classes(self.table[external.predictions], schema)
         if schema.outputs == 1:
             return (self.scores[:, 0] >= external.cutoff).astype(np.int64)
         return self.scores.argmax(axis=1)
@@ -280,6 +277,19 @@ def codes(
     """
     parser = parsing.index_parser(values, number_format, units.number_parser(unit))
     return parse_cells(_as_displayed(cells, unit), parser, number_format, np.int64)
+
+
+def predicted_classes(cells: pd.Series, schema: Schema) -> Ints:
+    """Return the index of the class that each cell names, or the number of classes if none.
+
+    Args:
+        cells: A model's predictions. Each may be written as a label is, or be the name of a band or
+            of merged classes.
+        schema: The job's schema.
+    """
+    by_name = codes(cells, tuple(schema.classes), schema.number_format)
+    as_label = codes(cells, schema.classes, schema.number_format, schema.unit)
+    return np.where(by_name < len(schema.classes), by_name, as_label)
 
 
 def numbers(cells: pd.Series, number_format: NumberFormat, unit: str | None = None) -> Floats:
