@@ -104,8 +104,8 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
     by_case = trials.drop(columns="seed").groupby("case", sort=False)
     covered = [name for name in trials if str(name).startswith("covers")]
     widths = [name for name in trials if str(name).startswith("width")]
-    summary = [by_case.size().rename("runs"), by_case[covered].mean(), by_case[widths].max()]
-    return pd.concat(summary, axis=1).round(3).reset_index()
+    summary = by_case[covered].mean().join(by_case[widths].max())
+    return summary.assign(runs=by_case.size()).round(3).reset_index()
 
 
 def _trial(case: str, seed: int) -> Row:
@@ -123,7 +123,7 @@ def _trial(case: str, seed: int) -> Row:
     is_flagged = others["predicted"] == 1
     gaps = [np.ptp(is_flagged.groupby(groups).mean())]
     if threshold is not None:
-        by_label = is_flagged.groupby([others["y"], groups]).mean().groupby(level=0)
+        by_label = is_flagged.astype(float).groupby([others["y"], groups]).mean().groupby(level=0)
         gaps.append((by_label.max() - by_label.min()).max())
 
     def covers(metric: Row, value: float) -> bool:
@@ -136,6 +136,8 @@ def _trial(case: str, seed: int) -> Row:
     if settings.by_site:
         parts["site"] = next(iter(report["by_site"].values())), truth
     for part, (said, values) in parts.items():
-        found |= {f"covers {part} {name}": covers(said[name], each) for name, each in values.items()}
+        found |= {
+            f"covers {part} {name}": covers(said[name], each) for name, each in values.items()
+        }
         found[f"width {part} auc"] = float(np.ptp(said["auc"]["interval"]))
     return found | {f"width {name}": float(np.ptp(report[name]["interval"])) for name in truth}

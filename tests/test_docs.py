@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 from flower_raco import Job, Privacy, RaCO, Run, fit
 from flower_raco.constraints.registry import CONSTRAINTS
@@ -43,6 +44,22 @@ def test_the_readme_and_the_manuals_examples_run(cli, monkeypatch):
     for page in ("README.md", *(f"docs/{name}.md" for name in PYTHON_PAGES)):
         for code in blocks(page, "python"):
             exec(code, {})
+
+
+@pytest.mark.integration
+def test_the_guides_to_validating_and_to_figures_by_site_run(cli):
+    Path("job.toml").write_text(blocks("README.md", "toml")[0])
+    Path("repair.toml").write_text(blocks("docs/validating.md", "toml")[0])
+    for seed, name in enumerate(["north", "south", "new", "test"]):
+        write_loans(f"{name}.csv", seed)
+        rows = pd.read_csv(f"{name}.csv")[: 2500 if name == "north" else 800]
+        rows.assign(vendor=expit(2 * rows["score"] - 1.6)).to_csv(f"{name}.csv")
+    fit("job.toml", "test.csv", out="run")
+    pages = "docs/validating.md", "docs/by-site.md"
+    lines = "".join(block for page in pages for block in blocks(page, "sh")).splitlines()
+    assert [cli(*shlex.split(line.split(">")[0])[1:]).status for line in lines] == [0] * 13
+    exec(blocks("docs/validating.md", "python")[0], {})
+    assert Run.load("repaired").report["conditional"]
 
 
 @pytest.mark.skipif("FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA")

@@ -83,7 +83,7 @@ def _assess_site(
     ]
     histogram = histogram_for(alone.partition_for([job.data.label]))
     counts = histogram.of_population(reads_label=True) if on_population else histogram
-    fields = assess(estimates, counts, alone, sites=1).given | {"warnings": []}
+    fields: Json = assess(estimates, counts, alone, sites=1).given | {"warnings": []}
     scores = result.site_scores.of(index) if result.site_scores else result.scores
     if scores and job.data.labelled:
         fields |= _score_metrics(result, scores, Outcomes(histogram, alone))

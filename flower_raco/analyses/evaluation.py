@@ -172,9 +172,11 @@ class Evaluation(Analysis):
         statistics = "histogram_by_site", "sizes_by_site"
         if statistics[0] not in self.plan.spans(release):
             return []
-        sigmas = [self.plan.sigma(release, each, sites) / rounds**0.5 for each in statistics]
+        centred, of_sizes = (self.plan.sigma(release, s, sites) / rounds**0.5 for s in statistics)
         blocks = zip(*(self.kept[f"{release.name}.{each}"] for each in statistics), strict=True)
-        return [NoisyHistogram.released(own, sizes, *sigmas, fit=fit) for own, sizes in blocks]
+        return [
+            NoisyHistogram.released(own, sizes, centred, of_sizes, fit) for own, sizes in blocks
+        ]
 
     def _fit(self, release: Release, sizes: Floats) -> float:
         """Return how far the model may have overfitted the people whom `release` counts."""

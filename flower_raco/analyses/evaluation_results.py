@@ -106,6 +106,7 @@ def assess_results(
             fields["checked_sites"] = [site for site in sites if site not in absent]
         return Assessment(**fields)
 
+    fields: Json
     if "training" not in results:  # QOP evaluates only its evaluation split. It has no constraints.
         split = assess_split("set_aside")
         records = round((split.records or 0) / (plan.set_aside or 1))

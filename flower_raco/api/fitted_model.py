@@ -116,7 +116,9 @@ class FittedModel:
                 raise UserError(f"{text}, first with {failures[0]!r}") from failures[0]
             warn_of_data(f"{text}, first with {failures[0]!r}")
         added = pd.DataFrame(outputs, parsed.table.index, self._outputs.columns, object)
-        table = parsed.table[own].assign(**{name: added[name].array for name in added})
+        table = parsed.table[own].assign(
+            **{name: added[name].array for name in self._outputs.columns}
+        )
         parsed = replace(parsed, table=table)
         report_findings(check_outputs(parsed), source_name(source), "in the job")
         return parsed

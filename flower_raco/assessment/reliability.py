@@ -64,8 +64,8 @@ def stated_probabilities(
     # A bin with few rows is pulled towards its middle, by the normal posterior.
     precision = (rows**2 + variance / _POSITION_VARIANCE).clip(min=np.finfo(float).tiny)
     position = (positions.sum(axis=1) * rows / precision).clip(-0.5, 0.5) + 0.5
-    ends, slices = np.r_[-_FAR_SCORE, edges, _FAR_SCORE], slice_scores(edges)
-    raw_ends = scipy.special.expit(ends)
+    ends, slices = np.concatenate([[-_FAR_SCORE], edges, [_FAR_SCORE]]), slice_scores(edges)
+    raw_ends: Floats = scipy.special.expit(ends)
     # A calibration curve bends within a bin. So it is averaged over evenly spread scores, and then
     # shifted by how far the rows' real positions differ from those.
     if_even = (scipy.special.expit(slices).mean(axis=1) - raw_ends[:-1]) / np.diff(raw_ends)

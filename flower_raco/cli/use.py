@@ -103,7 +103,9 @@ def _compare(
     if as_json:
         show_json([{"run": name, **report} for name, report in zip(names, reports, strict=True)])
     else:
-        note = "Each run was measured on its own records. Intervals are 95%. Comparing costs nothing."
+        note = (
+            "Each run was measured on its own records. Intervals are 95%. Comparing costs nothing."
+        )
         show(text.table(["", *names], side_by_side(names, typed).itertuples()), "", note)
     if warning:
         tell(f"warning: {warning}")

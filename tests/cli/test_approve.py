@@ -38,7 +38,7 @@ def test_the_releases_and_the_held_out_table_are_shown_and_no_bound(cli, monkeyp
     assert re.search(r"survey 1 training .* step 4 training 100% clipped gradient", plain)
     assert "does not read the held-out table" in plain
     assert "0.05" not in plain
-    assert "it can use any strategy, constraints or bounds" in plain
+    assert "it can use any strategy, weights, constraints or bounds" in plain
     held_out = shown_before_asking(cli, monkeypatch, "--set", "federation.held_out=true")
     assert "held_out 1 HELD-OUT" in held_out
     assert "reads any held-out table" in held_out

@@ -171,7 +171,7 @@ class ParsedTable:
             return predicted_classes(self.table[external.predictions], schema)
         if schema.outputs == 1:
             return (self.scores[:, 0] >= external.cutoff).astype(np.int64)
-        return self.scores.argmax(axis=1)
+        return np.asarray(self.scores.argmax(axis=1))
 
     def _external_outputs(self) -> Floats:
         """Return each row's logits, which are 0 without scores, and then its predicted class."""
