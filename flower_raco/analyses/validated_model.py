@@ -124,6 +124,16 @@ def why_unchecked(constraint: Constraint, job: Job, labelled: bool) -> str | Non
     return None if labelled or not constraint.reads(job.data.label) else NEEDS_LABELS
 
 
+def same_cells(one: Column, other: Column) -> bool:
+    """Return whether two entries of `[data.columns]` read and encode their cells alike.
+
+    Args:
+        one: An entry, which may or may not be a feature.
+        other: The entry of the same name in another job.
+    """
+    return one.model_copy(update={"feature": other.feature}) == other
+
+
 def _counting_groups_of(constraint: Constraint, job: Job) -> Constraint:
     """Return a constraint that cannot fail, but has the records counted by the same groups."""
     by = tuple(name for name in constraint.columns if name not in (START, job.data.label))
@@ -141,7 +151,7 @@ def _with_features(trained: Schema, own: Schema, groups: dict[str, Column]) -> d
         raise UserError(f"the run predicts {predicted}, but the job's classes are {listing(now)}")
     features = {}
     for name, column in trained.features.items():
-        if name in groups and groups[name].model_copy(update={"feature": True}) != column:
+        if name in groups and not same_cells(groups[name], column):
             features[f"{name} (feature)"] = column.model_copy(update={"source": column.reads(name)})
         else:
             features[name] = column

@@ -14,12 +14,12 @@ import numpy as np
 
 from flower_raco.analyses.evaluation import Evaluation
 from flower_raco.analyses.evaluation_counts import EvaluationResult
-from flower_raco.analyses.validated_model import ValidatedModel, why_unchecked
+from flower_raco.analyses.validated_model import ValidatedModel, same_cells, why_unchecked
 from flower_raco.analysis import Analysis, EvaluatedModel
 from flower_raco.assessment.drift import drift_between
 from flower_raco.assessment.evidence import edges_from_histogram
 from flower_raco.assessment.reliability import stated_probabilities
-from flower_raco.assessment.results import Assessment, Calibration, ConstraintResult, Json
+from flower_raco.assessment.results import Assessment, Calibration, ConstraintResult, Drift, Json
 from flower_raco.budget import release
 from flower_raco.constraints.named import Constraint
 from flower_raco.coordinator.coordinator import Coordinator
@@ -31,6 +31,7 @@ from flower_raco.core.spec.strata import Strata
 from flower_raco.job.job import Job
 from flower_raco.report.build import build_validation_report
 from flower_raco.report.report import Validated
+from flower_raco.run.run import Run
 from flower_raco.run.validation import Validation
 
 _SIZES, _HISTOGRAM = 0.19, 0.24
@@ -158,10 +159,7 @@ class Validator(Coordinator[Validation]):
         job, schema, start = self._given_job, self.job.data, self._start
         findings = self._with_unchecked_constraints(self._evaluation.assessment(self.job))
         if start:
-            training = start.run.typed_report
-            is_split = training.records_set_aside is not None
-            scores = self._evaluation.first_scores()
-            findings["drift"] = drift_between(training, is_split, Assessment(**findings), scores)
+            findings["drift"] = self._drift(start.run, Assessment(**findings))
         findings["model"] = start.run.job.model.kind if start else "external"
         findings["validated"] = Validated(
             run=self._origin,
@@ -172,6 +170,21 @@ class Validator(Coordinator[Validation]):
         )
         report = build_validation_report(job, self._rounds.run_summary, findings)
         return Validation(job, report.as_json())
+
+    def _drift(self, run: Run, results: Assessment) -> Drift:
+        """Compare the shares that mean the same in the run's job as in this one."""
+        training, was, now = run.typed_report, run.job.data, self.job.data
+        if was.person != now.person:  # One counts people, and the other rows.
+            return Drift(shifted=False, shares=[])
+        groups = [
+            each
+            for each in training.groups
+            if each.column in now.columns
+            and same_cells(was.columns[each.column], now.columns[each.column])
+        ]
+        is_split = training.records_set_aside is not None
+        comparable = training.model_copy(update={"groups": groups})
+        return drift_between(comparable, is_split, results, self._evaluation.first_scores())
 
     def _with_unchecked_constraints(self, findings: Json) -> Json:
         """Put an undecided result, with its reason, in place of each unchecked constraint's."""

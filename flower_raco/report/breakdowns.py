@@ -35,12 +35,12 @@ def breakdowns(report: Report) -> Iterator[Breakdown]:
     return (table for table in tables if table.rows)
 
 
-def _with_interval(metric: Estimated, sign: str = "") -> str:
-    """Format an estimate and its interval. With `sign` "+", every number shows its sign."""
+def _with_interval(metric: Estimated, sign: str = "", space: str = " ") -> str:
+    """Format an estimate and, after `space`, its interval. A `sign` of "+" shows all signs."""
     if metric.estimate is None or metric.interval is None:
         return "unknown"
     low, high = metric.interval
-    return f"{metric.estimate:{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})"
+    return f"{metric.estimate:{sign}.3f}{space}({low:{sign}.3f} to {high:{sign}.3f})"
 
 
 def _drift(report: Report) -> Breakdown:
@@ -87,7 +87,11 @@ def _by_group(report: Report) -> Breakdown:
     groups = [each for each in report.groups if each.group is not None or each.accuracy.estimate]
     names = list(groups[0].measures) if groups else []
     rows = [
-        [each.title, f"{each.records:,}", *map(_with_interval, each.measures.values())]
+        [
+            each.title,
+            f"{each.records:,}",
+            *(_with_interval(m, space="\n") for m in each.measures.values()),
+        ]
         for each in (groups if names else ())
     ]
     note = "The 95% level applies to each interval on its own."

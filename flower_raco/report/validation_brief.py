@@ -42,7 +42,7 @@ class ValidationBrief(Brief):
         if not drift:
             return ""
         if not drift.shares:
-            return "The training's report has no shares that are precise enough to compare with."
+            return "The training's report has no shares that can be compared with these."
         if not drift.shifted:
             return "No share was found to have moved since the training."
         kinds = dict.fromkeys(f"{each.of}s" for each in drift.shares if each.shifted)
