@@ -33,6 +33,7 @@ EXPERIMENTS = {
     "adapting": "A shared model that is adapted to small sites, beside each site alone.",
     "pretrained": "Text and images through a frozen encoder, beside the same without privacy.",
     "queries": "A described job and a synthetic table, beside a well-written job on real rows.",
+    "describe_by": "How often a table by group knows its figures, and its intervals cover.",
     "clipping": "The worst class against the mean, under each clipping rule.",
     "tuning": "The same comparison, with the search for a learning rate charged too.",
     "tradeoff": "Accuracy against the parity gap, beside other methods and the papers.",

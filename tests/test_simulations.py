@@ -58,6 +58,7 @@ def test_an_unedited_draft_of_a_thousand_raw_rows_learns(tmp_path):
         ("risks", ["adult"], "risks"),
         ("calibration", ["adult"], "calibration"),
         ("queries", ["adult"], "queries"),
+        ("describe_by", ["adult-500"], "describe_by"),
         ("updating", ["adult"], "updating"),
         pytest.param("adapting", ["recall"], "adapting", marks=needs_data),
         ("clipping", ["adult"], "clipping"),
@@ -113,6 +114,13 @@ def test_the_uneven_cases_run_in_their_tiny_forms(tmp_path):
     assert [row["case"] for row in found] == cases
     assert [row["within"] is not None for row in found] == [True, True, False, False]
     assert all(0 < row["ours"] < 1 and row["not_private"] > 0.6 for row in found)
+
+
+def test_validations_and_drift_run_in_their_tiny_forms(tmp_path):
+    (found,) = quick("validation", "adult", "--out", tmp_path)
+    assert max(found["width accuracy"], found["width auc"]) < 0.05
+    (found,) = quick("drift", "500-rows", "--out", tmp_path)
+    assert (found["runs"], found["none"]) == (1, 0)
 
 
 def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path):

@@ -32,7 +32,7 @@ class QueryCoordinator(Coordinator[Answer]):
             split by `by`.
     """
 
-    def __init__(self, name: str, job: Job, *, by: Any = None, **settings: Any) -> None:
+    def __init__(self, name: str, job: Job, *, by: str | None = None, **settings: Any) -> None:
         if name not in QUERIES:
             raise UserError(f"unknown query {name!r}; {suggestion(name, QUERIES)}")
         if by is not None and name != "describe":

@@ -154,6 +154,15 @@ def model_file(state: Arrays) -> bytes:
     return pack(state, {"format_version": str(FORMAT_VERSION)})
 
 
+def model_digest(state: Arrays) -> str:
+    """Return the SHA-256 digest of model.safetensors.
+
+    Args:
+        state: The trained model's arrays.
+    """
+    return hashlib.sha256(model_file(state)).hexdigest()
+
+
 def digests_of(job: Job, state: Arrays) -> Digests:
     """Return the SHA-256 digests of a run's job.toml and model.safetensors.
 
@@ -161,8 +170,9 @@ def digests_of(job: Job, state: Arrays) -> Digests:
         job: The run's job.
         state: The trained model's arrays.
     """
-    files = {"job": job.to_toml().encode(), "model": model_file(state)}
-    return Digests(**{name: hashlib.sha256(file).hexdigest() for name, file in files.items()})
+    return Digests(
+        job=hashlib.sha256(job.to_toml().encode()).hexdigest(), model=model_digest(state)
+    )
 
 
 def with_small_delta(guarantee: AnyGuarantee, plan: Plan, people: float | None) -> AnyGuarantee:

@@ -18,8 +18,8 @@ NOT_COVERED = {
     "larger in the secure and trusted modes. In the local mode, the k sites' privacy costs add up.",
     "Anything taken from private data and then treated as public": "This means a schema drafted "
     "from the data, settings chosen by looking at private results other than through the tune "
-    "command, and pretrained weights, initial weights or another model's scores that were made from "
-    "private data and not given as an earlier run.",
+    "command, and pretrained weights, initial weights or another model's scores that were made "
+    "from private data and not given as an earlier run.",
     "A network, an encoder or a data loader that lets one record affect another": "Networks and "
     "encoders are tested for this on synthetic records, but a test is not a proof.",
     "The published QOP algorithm, unless its conditions hold": "Its report lists the conditions, "

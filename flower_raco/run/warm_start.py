@@ -12,7 +12,7 @@ from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.models.model import Model
 from flower_raco.core.spec.schema import PIECES, Schema
 from flower_raco.job.job import Job
-from flower_raco.report.build import digests_of
+from flower_raco.report.build import model_digest
 from flower_raco.report.costs import EarlierRun
 from flower_raco.run.run import Run
 from flower_raco.strategies.base import WarmStartState, information_in
@@ -79,7 +79,7 @@ class WarmStart:
         # A `describe` run that only the job lists adds to the total cost too. Repeats count once.
         descriptions = [*report.descriptions, *run.job.descriptions]
         report = report.model_copy(update={"descriptions": descriptions})
-        return cls(run, report.as_earlier_run(run._name, digests_of(run.job, run.state).model))
+        return cls(run, report.as_earlier_run(run._name, model_digest(run.state)))
 
     def require_fit(self, job: Job) -> None:
         """Check that a job's model has the same inputs and outputs as the earlier run's.
