@@ -123,6 +123,12 @@ def test_validations_and_drift_run_in_their_tiny_forms(tmp_path):
     assert (found["runs"], found["none"]) == (1, 0)
 
 
+@needs_data
+def test_a_bound_within_each_lender_holds_on_its_own_rows(tmp_path):
+    within, _ = quick("within", "limit", "--out", tmp_path)
+    assert (within["within"], within["holds"], within["auc"] > 0.74) == (True, 1, True)
+
+
 def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path):
     tried = []
 

@@ -14,7 +14,7 @@ from flower_raco.assessment.reliability import calibration_metrics
 from flower_raco.assessment.results import Assessment, ConstraintResult, GroupResult, Json
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import Histogram, NoisyHistogram, widening_for
-from flower_raco.constraints.undeclared import _estimate as estimate_one
+from flower_raco.constraints.undeclared import estimate_one
 from flower_raco.core.base.arrays import Ints
 from flower_raco.core.base.errors import listing
 from flower_raco.core.spec.strata import SITE, Partition, Strata

@@ -30,7 +30,7 @@ from flower_raco.core.privacy.plan import Release, Role, Stage
 from flower_raco.core.spec.strata import Strata
 from flower_raco.job.job import Job
 from flower_raco.report.build import build_validation_report
-from flower_raco.report.report import Validated
+from flower_raco.report.report import ModelUnderValidation
 from flower_raco.run.run import Run
 from flower_raco.run.validation import Validation
 
@@ -54,8 +54,11 @@ def validation_stages(job: Job, has_scores: bool, has_drift: bool, budget: float
     Args:
         job: The job that the sites are sent, from `ValidatedModel.asked`.
         has_scores: Whether the model gives probabilities.
-        has_drift: Whether the model is a run, whose scores are compared with its training's.
+        has_drift: Whether the scores are compared with those of the model's training.
         budget: The total budget, as mu^2 in Gaussian differential privacy.
+
+    Returns:
+        The stages, each with one release.
     """
     factor = _SCORES_OF_PEOPLE if job.data.person else 1.0
     counts = {"sizes": _SIZES, "histogram": _HISTOGRAM}
@@ -126,6 +129,9 @@ class Validator(Coordinator[Validation]):
         labelled: Whether the sites read the label. If not, only the constraints that need no
             label are checked.
 
+    Attributes:
+        has_begun: Whether the sites may have been contacted, and so budget may have been spent.
+
     Raises:
         UserError: If the model does not suit the job.
     """
@@ -135,7 +141,11 @@ class Validator(Coordinator[Validation]):
     def __init__(self, job: Job, model: ValidatedModel, labelled: bool = True) -> None:
         self._given_job, self._validated, self._start = job, model, model.run
         self.job = model.asked(job, labelled)
-        self.stages = partial(validation_stages, self.job, model.has_scores, bool(model.run))
+        # A person's rows are weighted by their labels, so without labels the scores would seem to
+        # have moved.
+        has_drift = bool(model.run) and (labelled or not job.data.person)
+        self.stages = partial(validation_stages, self.job, model.has_scores, has_drift)
+        self.has_begun = False
         if model.run and not model.run.origin.private:
             message = f"{model.run.origin.title} is not private, and every site is sent its weights"
             warnings.warn(message, PrivacyWarning, stacklevel=2)
@@ -147,6 +157,7 @@ class Validator(Coordinator[Validation]):
 
     def _prepare(self) -> None:
         super()._prepare()
+        self.has_begun = True
         start = self._start
         self._parameters = start.parameters(self._model, self.job.data) if start else np.zeros(0)
 
@@ -161,7 +172,7 @@ class Validator(Coordinator[Validation]):
         if start:
             findings["drift"] = self._drift(start.run, Assessment(**findings))
         findings["model"] = start.run.job.model.kind if start else "external"
-        findings["validated"] = Validated(
+        findings["validated"] = ModelUnderValidation(
             run=self._origin,
             outputs=schema.external,
             kind=self._validated.kind,
@@ -184,7 +195,9 @@ class Validator(Coordinator[Validation]):
         ]
         is_split = training.records_set_aside is not None
         comparable = training.model_copy(update={"groups": groups})
-        return drift_between(comparable, is_split, results, self._evaluation.first_scores())
+        return drift_between(
+            comparable, is_split, results, self._evaluation.first_scores(), now.person
+        )
 
     def _with_unchecked_constraints(self, findings: Json) -> Json:
         """Put an undecided result, with its reason, in place of each unchecked constraint's."""

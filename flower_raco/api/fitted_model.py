@@ -150,12 +150,14 @@ class FittedModel:
     def _rows(self, parsed: ParsedTable, is_typed: bool) -> Iterator[pd.DataFrame]:
         """Yield a data frame of each row's features.
 
-        A data frame's rows keep their types. A file's cells are converted one by one, since a type
-        that was inferred from a whole column would let one odd cell change all the others.
+        A file's cells are converted one by one, since a type that was inferred from a whole column
+        would let one odd cell change all the others. A data frame's cells keep their types. But a
+        row's index and a `Categorical`'s list of categories depend on other rows, and are dropped.
         """
         table = parsed.table[self._features]
         if is_typed:
-            yield from (table.iloc[index : index + 1] for index in range(len(table)))
+            table = table.astype(dict.fromkeys(table.select_dtypes("category"), object))
+            yield from (table.iloc[[index]].reset_index(drop=True) for index in range(len(table)))
             return
         is_text = {name: self._is_text(name) for name in self._features}
         columns = {

@@ -143,22 +143,20 @@ def validate_in_process(
     Raises:
         UserError: If the data or an option is invalid, or the ledger refuses the run.
     """
-
-    def carried_out(labelled: bool) -> Validation:
-        validator = Validator(job, model, labelled)
-        return in_process(lambda _: validator, validator.job, data, options, read)
-
+    first = Validator(job, model, labelled=labels is not False)
     try:
-        return carried_out(labels is not False)
+        return in_process(lambda _: first, first.job, data, options, read)
     except UserError as error:
         # A table without the label fails as it is read, before any budget is spent. Looking for
         # the column only now saves reading every other table twice.
-        if labels is not None or not _all_lack_label(data, model.asked(job, False).data):
+        may_retry = labels is None and not first.has_begun
+        if not (may_retry and _all_lack_label(data, model.asked(job, False).data)):
             raise
         if not model.run and all(why_unchecked(each, job, False) for each in job.constraints):
             raise UserError(f"{error}. No constraint can be checked without labels") from None
     warn_of_data(f"there is no column {job.data.label!r}, so only what needs no labels is measured")
-    return carried_out(labelled=False)
+    unlabelled = Validator(job, model, labelled=False)
+    return in_process(lambda _: unlabelled, unlabelled.job, data, options, read)
 
 
 def _all_lack_label(data: Source | Sequence[Source], unlabelled: Schema) -> bool:

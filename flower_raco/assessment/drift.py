@@ -21,6 +21,7 @@ from flower_raco.assessment.results import (
 )
 from flower_raco.constraints.estimate import z_score
 from flower_raco.core.base.arrays import Floats
+from flower_raco.core.statistics.counts import row_weight
 
 _BAND_LEVELS = 0.25, 0.5, 0.75, 0.9
 """The quantiles of the training's scores at which they are cut into bands.
@@ -31,6 +32,8 @@ _MIN_BAND = 0.03
 """The least share of the training's rows in a band. A smaller band is merged with the next."""
 _MIN_SIGMAS = 4.0
 """Scores are compared only if their count exceeds this many standard deviations of its noise."""
+_MAX_WEIGHT_OF_A_PERSON = np.sqrt(2)
+"""The most that one person adds to a histogram of scores: (a + b) / sqrt(a^2 + b^2) at a = b."""
 
 
 class _Share(NamedTuple):
@@ -56,6 +59,7 @@ def drift_between(
     has_sampling_error: bool,
     validation: Assessment,
     scores: tuple[Floats, float] | None,
+    person: str | None,
 ) -> Drift:
     """Compare each share that both a training and a later validation have measured.
 
@@ -65,7 +69,11 @@ def drift_between(
             those on an evaluation split do. The validation's always do.
         validation: The validation's results.
         scores: The validation's noisy histogram of scores in the training's bins, as (classes, 2,
-            bins), and the standard deviation of its noise. None if the training has no histogram.
+            bins), and the standard deviation of its noise. None if it cannot be compared.
+        person: The column that identifies a person in both jobs, or None if each row is one.
+
+    Returns:
+        The change in each share, and whether any has shifted.
     """
     records = np.inf if has_sampling_error else max(training.records or 0, 1)
     earlier = dict(_shares(training))
@@ -75,8 +83,7 @@ def drift_between(
         if key in earlier
     ]
     if scores and training.calibration:
-        people = training.records or 1, validation.records or 1
-        pairs += _score_bands(training.calibration, *scores, people)
+        pairs += _score_bands(training.calibration, *scores, person)
     changes = _changes(pairs)
     return Drift(shifted=any(each.shifted for each in changes), shares=changes)
 
@@ -120,9 +127,13 @@ def _from_interval(share: Estimated, records: float = np.inf) -> _Share | None:
 
 
 def _score_bands(
-    calibration: Calibration, counts: Floats, sigma: float, people: tuple[int, int]
+    calibration: Calibration, counts: Floats, sigma: float, person: str | None
 ) -> Iterator[_Pair]:
     """Yield the share of the rows in each band of each class's scores, before and after."""
+    # A person's rows may all fall in one band. So the histogram holds only as many independent
+    # draws as its total over the most that one person weighs. The training's is stored in rows.
+    heaviest = _MAX_WEIGHT_OF_A_PERSON if person else 1.0
+    heaviest_in_rows = heaviest / row_weight(person)
     for index, (curve, later) in enumerate(zip(calibration.classes, counts, strict=True)):
         cuts = _cuts(np.array(curve.rows))
         stated = stated_at(calibration, index, np.array(calibration.edges))
@@ -130,8 +141,9 @@ def _score_bands(
             low = f"{stated[start - 1]:.3g}" if start else "0"
             high = f"{stated[stop - 1]:.3g}" if stop < len(curve.rows) else "1"
             band = slice(start, stop)
-            before = _band_share(np.array(curve.released), calibration.noise, band, people[0])
-            after = _band_share(later, sigma, band, people[1])
+            earlier = np.array(curve.released)
+            before = _band_share(earlier, calibration.noise, band, heaviest_in_rows)
+            after = _band_share(later, sigma, band, heaviest)
             yield _Pair("score", f"{curve.value}, from {low} to {high}", before, after)
 
 
@@ -146,7 +158,7 @@ def _cuts(rows: Floats) -> list[int]:
     return [*cuts, len(rows)]
 
 
-def _band_share(counts: Floats, sigma: float, band: slice, people: int) -> _Share | None:
+def _band_share(counts: Floats, sigma: float, band: slice, heaviest: float) -> _Share | None:
     """Return the share of a noisy histogram's rows in some bins, or None if the noise hides it."""
     total = counts.sum()
     if total <= _MIN_SIGMAS * sigma * np.sqrt(counts.size):
@@ -154,7 +166,7 @@ def _band_share(counts: Floats, sigma: float, band: slice, people: int) -> _Shar
     share = float(np.clip(counts[:, band].sum() / total, 0, 1))
     inside = counts[:, band].size
     squares = inside * (1 - share) ** 2 + (counts.size - inside) * share**2
-    return _Share(share, squares * (sigma / total) ** 2, people)
+    return _Share(share, squares * (sigma / total) ** 2, total / heaviest)
 
 
 def _change(of: DriftingKind, name: str, before: _Share, after: _Share, z: float) -> ShareChange:

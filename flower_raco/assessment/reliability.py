@@ -50,7 +50,7 @@ class StatedProbabilities(NamedTuple):
 def stated_probabilities(
     counts: Floats, positions: Floats, sigma: float, edges: Floats, calibration: Calibration | None
 ) -> StatedProbabilities:
-    """Estimate the mean probability that a model states for the rows in each bin of its scores.
+    """Return the mean probability that a model states for the rows in each bin of its scores.
 
     Args:
         counts: The released histograms of scores, as (classes, 2, bins).

@@ -87,7 +87,7 @@ class Histogram(ABC):
     is_sample: ClassVar[bool] = True
 
     @abstractmethod
-    def within(self, span: slice) -> "Histogram":
+    def within(self, span: slice | Ints) -> "Histogram":
         """Return the counts of one partition, that is, of one way of grouping the records.
 
         Args:
@@ -216,7 +216,7 @@ class NoisyHistogram(Histogram):
         shares = np.where(noise.is_right, 1, -1 / (self.mass.shape[1] - 1))
         return replace(self, mass=self.mass + gained[:, None] * shares, hits=noise)
 
-    def within(self, span: slice) -> "NoisyHistogram":
+    def within(self, span: slice | Ints) -> "NoisyHistogram":
         return replace(self, mass=self.mass[span], hits=self.hits and self.hits.of(span))
 
     def merged(self, chosen: Mask) -> "NoisyHistogram":
@@ -287,7 +287,7 @@ class FittedHistogram(NoisyHistogram):
     _: KW_ONLY
     aside: SplitEvaluation
 
-    def within(self, span: slice) -> "FittedHistogram":
+    def within(self, span: slice | Ints) -> "FittedHistogram":
         aside = self.aside._replace(hits=self.aside.hits and self.aside.hits.of(span))
         return replace(self, mass=self.mass[span], aside=aside)
 
@@ -302,7 +302,7 @@ class FittedHistogram(NoisyHistogram):
 class SampledHistogram(Histogram):
     """Exact counts of a random sample from a population. The only error is sampling error."""
 
-    def within(self, span: slice) -> "SampledHistogram":
+    def within(self, span: slice | Ints) -> "SampledHistogram":
         return SampledHistogram(self.mass[span])
 
     def merged(self, chosen: Mask) -> "SampledHistogram":
@@ -333,7 +333,7 @@ class NoisySample(Histogram):
         """A histogram whose error is the widened sampling error alone."""
         return SampledHistogram(self.widening**2 * np.maximum(self.mass, 0))
 
-    def within(self, span: slice) -> "NoisySample":
+    def within(self, span: slice | Ints) -> "NoisySample":
         return NoisySample(self.mass[span], self.released.within(span), self.widening)
 
     def merged(self, chosen: Mask) -> "NoisySample":

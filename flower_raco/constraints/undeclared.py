@@ -108,10 +108,12 @@ def estimate_all(constraints: Sequence[Inequalities], histogram: Histogram) -> l
         constraints: All the constraints of a job.
         histogram: The counts of predictions by label and group, for all the constraints.
     """
-    return [_estimate(constraint, histogram, claims=len(constraints)) for constraint in constraints]
+    return [
+        estimate_one(constraint, histogram, claims=len(constraints)) for constraint in constraints
+    ]
 
 
-def _estimate(constraint: Inequalities, histogram: Histogram, claims: int) -> Estimate:
+def estimate_one(constraint: Inequalities, histogram: Histogram, claims: int) -> Estimate:
     """Estimate one constraint, without those rates of the undeclared group that are too noisy.
 
     The undeclared group holds the records whose group value is empty or not a declared category.
@@ -119,6 +121,14 @@ def _estimate(constraint: Inequalities, histogram: Histogram, claims: int) -> Es
     clearly met nor clearly missed, the group's rates that are too noisy to verify the bound are
     left out too. If the ignored rates show a clear miss despite their noise, the estimate records
     that in `figure_with_left_out`.
+
+    Args:
+        constraint: The constraint in array form.
+        histogram: The counts to estimate it from.
+        claims: The number of constraints whose intervals must hold together.
+
+    Returns:
+        The estimate, which lists the rates that were left out.
     """
 
     def without(rates: Mask) -> Estimate:

@@ -335,7 +335,9 @@ class Job(Settings):
         is_unnamed = not self.federation.names
         sites = self.federation.names or ("1", "2")
         for number, constraint in enumerate(self.constraints, 1):
-            if not (is_unnamed and isinstance(constraint, Custom) and SITE in constraint.columns):
+            if not (
+                is_unnamed and isinstance(constraint, Custom) and SITE in constraint.rate_columns
+            ):
                 self._compile(number, group_columns_for([self._group_columns(constraint)]), sites)
         return self
 
@@ -447,8 +449,8 @@ class Job(Settings):
 
         Args:
             sites: The names of the run's sites.
-            absent: The sites that have dropped out. They form no group in a constraint by site,
-                unless that would leave nothing to compare.
+            absent: The sites that have dropped out. They form no group or segment, unless that
+                leaves a bound between sites nothing to compare.
             label_apart: Whether the plan counts the records by label and by group separately, and
                 not by their combinations.
 
@@ -480,13 +482,35 @@ class Job(Settings):
             raise UserError(f"constraints[{number}] ({constraint.kind}): {error}") from None
 
 
+def require_pinned_encoders(tables: Any) -> None:
+    """Check that a stored run's job gives the size and the digest of each pretrained encoder.
+
+    Every run is saved with them. Filling them in would download and load whichever encoder the
+    folder names, although the folder may come from someone else.
+
+    Args:
+        tables: The job's dict.
+
+    Raises:
+        ValueError: If an encoder lacks either.
+    """
+    for name, entry in _column_entries(tables).items():
+        if _unpinned_kind(entry):
+            raise ValueError(f"the encoder of the column {name!r} lacks its size or its digest")
+
+
+def _unpinned_kind(entry: Any) -> str | None:
+    """Return "text" or "image" if a column names such an encoder without its size and digest."""
+    keys = set(entry) if isinstance(entry, Mapping) else set()
+    takes = next((kind.takes for kind in (ImageColumn, TextColumn) if kind.takes in keys), None)
+    return takes if takes and isinstance(entry[takes], str) and not keys >= _PINS else None
+
+
 def _with_pinned_encoders(tables: Any, embedder: Embedder) -> Any:
     """Return a job's dict with each pretrained encoder's output size and digest filled in."""
 
     def pinned(entry: Any) -> Any:
-        keys = set(entry) if isinstance(entry, Mapping) else set()
-        takes = next((kind.takes for kind in (ImageColumn, TextColumn) if kind.takes in keys), None)
-        if not (takes and isinstance(entry[takes], str)) or keys >= _PINS:
+        if not (takes := _unpinned_kind(entry)):
             return entry
         return {**dataclasses.replace(embedder, device="cpu").pins(entry[takes], takes), **entry}
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from flower_raco.assessment.results import ConstraintResult, Estimated
 from flower_raco.constraints.named import Constraint
@@ -55,6 +56,8 @@ class Brief:
 
     job: Job
     report: Report
+    measured_records: ClassVar[str] = "the training records"
+    """What the sentences call the records that were measured, unless those were set aside."""
 
     @property
     def model(self) -> str:
@@ -93,9 +96,10 @@ class Brief:
         """The model's accuracy and AUC, or a regression's error, in everyday words."""
         report, sentences = self.report, []
         if report.has_rates and report.accuracy.estimate is not None:
-            which = "set aside" if report.records_set_aside is not None else "it was trained on"
+            is_split = report.records_set_aside is not None
+            which = "the records set aside" if is_split else self.measured_records
             sentences.append(
-                f"On the records {which}, its prediction is right about "
+                f"On {which}, its prediction is right about "
                 f"{100 * report.accuracy.estimate:.0f} times in 100."
             )
         low, high = (report.auc and report.auc.interval) or (0, 0)
@@ -189,7 +193,7 @@ class Brief:
         """Say whether a constraint holds, for which records, and what its estimate is."""
         # An adapted run's intervals do not allow for overfitting, so they say nothing of new cases.
         is_about_new = result.on == "population" and not self.report.adapted
-        which = "new cases from the same source" if is_about_new else "the training records"
+        which = "new cases from the same source" if is_about_new else self.measured_records
         scope = f", {result.scope}" if result.scope else ""
         text = f"{_VERDICTS[result.verdict]} for {which}{scope}."
         if result.estimate is not None:
@@ -198,7 +202,7 @@ class Brief:
         if training and training.estimate is not None:
             amount = _amount(constraint, round(training.estimate, 3))
             verdict = _VERDICTS[training.verdict].lower()
-            text += f" On the training records it is about {amount}, and {verdict}."
+            text += f" On {self.measured_records} it is about {amount}, and {verdict}."
         return text
 
 

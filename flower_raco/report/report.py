@@ -79,7 +79,7 @@ class Digests(ReportModel):
     """The digest of model.safetensors. An external model has none."""
 
 
-class Validated(ReportModel):
+class ModelUnderValidation(ReportModel):
     """The fixed model that a validation measured."""
 
     run: EarlierRun | None
@@ -153,7 +153,7 @@ class Report(Assessment, Guarantee):
     """The models tried, if the run was a search over settings (`tune`)."""
     by_site: dict[str, Assessment] = Field(default_factory=dict)
     """Each site's own figures, by the site's name, if the job has `federation.by_site`."""
-    validated: Validated | None = None
+    validated: ModelUnderValidation | None = None
     """The model that was measured, if the run was a validation and trained nothing."""
     drift: Drift | None = None
     """How the records differ from those of the training, in the validation of a run."""

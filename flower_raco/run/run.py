@@ -30,7 +30,7 @@ from flower_raco.core.spec.strata import START
 from flower_raco.inspection.embedding import PredictionEmbedder
 from flower_raco.inspection.reading import sources_in
 from flower_raco.inspection.sources import read_source
-from flower_raco.job.job import Job, as_job
+from flower_raco.job.job import Job, as_job, require_pinned_encoders
 from flower_raco.report import html, text
 from flower_raco.report.blanks import excess_blanks
 from flower_raco.report.build import model_file
@@ -372,7 +372,9 @@ class Run:
             text.trials(typed)  # This raises if a frontier's or a search's entries are damaged.
             file = folder / JOB
             job_file = file.read_bytes()
-            job = as_job(Job.checked(upgrade.job(read_toml(file)), file), model)
+            tables = upgrade.job(read_toml(file))
+            require_pinned_encoders(tables)
+            job = as_job(Job.checked(tables, file), model)
             if typed.calibration and len(typed.calibration.classes) != job.data.outputs:
                 raise ValueError("the report's calibration does not match the job's classes")
             file = folder / "history.csv"

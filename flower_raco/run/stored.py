@@ -15,7 +15,7 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import require_format
 from flower_raco.core.models.model import NetworkSignature
 from flower_raco.core.privacy.plan import Plan
-from flower_raco.job.job import Job
+from flower_raco.job.job import Job, require_pinned_encoders
 from flower_raco.report.build import RunSummary, build_report
 from flower_raco.report.costs import EarlierRun
 from flower_raco.report.report import Report
@@ -139,6 +139,7 @@ def read_abandoned(folder: Path) -> Abandoned:
     try:
         stored = upgrade.abandoned_training(arrays)
         manifest = stored.manifest
+        require_pinned_encoders(manifest["job"])
         job, plan = Job.model_validate(manifest["job"]), Plan.model_validate(manifest["plan"])
         sites = tuple(entry["site"] for entry in manifest["roster"])
         summary = RunSummary(manifest["training"], plan, sites, stored.exchanges, stored.seeded, {})

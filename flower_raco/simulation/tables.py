@@ -100,7 +100,7 @@ class OwnerTables:
 
     def __post_init__(self) -> None:
         if not self.training:
-            raise UserError("give at least one table to train on")
+            raise UserError("give at least one table")
         if len(self.training) > 1 and any(hasattr(source, "dtype") for source in self.training):
             raise UserError("data must be data frames, paths or data sets; join X and y into one")
         if self.split is not None and len(self.training) > 1:
@@ -252,7 +252,7 @@ class OwnerTables:
         """Return each site's checked records, from its own table or from the one that is split."""
         records = self._records(sources)
         if use == "training" and not any(map(len, records)):
-            raise UserError(f"{source_name(self.training[0])} has no rows to train on")
+            raise UserError(f"{source_name(self.training[0])} has no rows that can be used")
         self._require_no_repeats(sources, records, simulator, use)
         self._warn_of_empty(sources, records, use)
         return simulator.split_at_random(records[0], self.split, use) if self.split else records

@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from flower_raco import DataWarning, PrivacyWarning, Run, UserError, fit, validate
 
-from helpers import CLASSES, COLUMNS, PARITY, job, quick_job, stop_after, table
+from helpers import CLASSES, COLUMNS, PARITY, edit, job, quick_job, stop_after, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::flower_raco.PrivacyWarning")
 
@@ -166,6 +166,28 @@ def test_one_odd_cell_in_a_file_changes_no_other_rows_types(tmp_path):
     assert report["classes"][1]["predicted"]["estimate"] == pytest.approx(49 / 50)
 
 
+def test_a_model_sees_neither_a_frames_index_nor_its_list_of_categories():
+    class Prying:
+        def predict(self, row):
+            return ["yes" if row.index[0] or hasattr(row["sex"], "cat") else "no"]
+
+    report = validate(exact_job(), table(50).astype({"sex": "category"}), model=Prying()).report
+    assert report["classes"][1]["predicted"]["estimate"] == pytest.approx(0)
+
+
+def test_an_error_after_the_first_round_does_not_start_again_without_labels():
+    rounds = []
+
+    def failing(done, total):
+        rounds.append(done)
+        if done == total:
+            raise UserError("too late")
+
+    with pytest.raises(UserError, match="too late"):
+        validate(job(PARITY), SITES[0].assign(Y=0.5), scores="Y", progress=failing)
+    assert rounds.count(1) == 1
+
+
 def test_a_models_classes_are_matched_by_name_and_never_by_position():
     rows = table(60)
     model = LogisticRegression().fit(rows[["score"]], (rows["y"] == "no").astype(int))
@@ -289,6 +311,29 @@ def test_drift_names_what_has_moved(trained):
     shares = validate(job(PARITY), fewer_men, run=trained, seed=1).report["drift"]["shares"]
     (women,) = [each for each in shares if each["name"] == "sex F"]
     assert 0 < women["interval"][0] < 0.5 - 0.4 < women["interval"][1]
+
+
+def test_a_persons_rows_are_not_taken_for_independent_evidence_of_drift():
+    def visits(seed):
+        people = table(600, seed).assign(id=range(600))
+        return people.loc[people.index.repeat(np.where(people.index % 5, 1, 20))]
+
+    asked = quick_job(epsilon=math.inf, data={"person": "id"})
+    run = fit(asked, visits(0))
+    drift = validate(asked, visits(1), run=run).report["drift"]
+    # Of the 1,080 to 1,330 rows that count, 120 people hold over half. That is about 310 draws.
+    band = next(each for each in drift["shares"] if each["of"] == "score")
+    assert np.ptp(band["interval"]) / 2 > 2.5 * math.sqrt(2 * 0.25 * 0.75 / 310)
+    unlabelled = validate(asked, visits(1), run=run, labels=False).report["drift"]
+    assert {each["of"] for each in unlabelled["shares"]} == {"prediction", "group"}
+
+
+def test_a_runs_folder_cannot_make_its_reader_fetch_an_encoder(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("flower_raco.core.records.embedding.Embedder.pins", pytest.fail)
+    trained.save(folder := tmp_path / "run")
+    edit(folder / "job.toml", "[privacy]", '[data.columns.note]\ntext = "any/encoder"\n[privacy]')
+    with pytest.raises(UserError, match="'note' lacks its size or its digest"):
+        validate(job(PARITY), SITES[0], run=folder)
 
 
 def test_a_run_that_an_earlier_release_stored_has_drift_in_its_labels():

@@ -123,8 +123,8 @@ def test_a_site_approves_the_plan_that_the_coordinator_makes(words):
     ("words", "message"),
     [
         (["descibe"], "did you mean 'describe'?"),
-        (["--bounds", "0.1"], "need the word frontier"),
-        (["frontier", "--score", "mean-class"], "need the word tune"),
+        (["--bounds", "0.1"], "--bounds needs the word frontier"),
+        (["frontier", "--score", "mean-class"], "--score needs the word tune"),
         (["describe", "--rows", 5], "needs the word synthesize"),
     ],
 )

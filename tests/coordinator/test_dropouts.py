@@ -178,7 +178,7 @@ def test_plans_with_no_round_to_spare_say_that_they_wait():
             "left"
             not in fit(job(strategy={"name": "qop"}, federation=flexible), table(), split=3).report
         )
-    with pytest.warns(UserWarning, match="a search or a query waits"):
+    with pytest.warns(UserWarning, match="a search, a validation or a query waits"):
         frontier(quick_job(federation=flexible), table(), [0.1], split=3)
     with pytest.raises(UserError, match="only 2"):
         RaCO(data=job().data, privacy=job().privacy, sites=2, min_sites=3)

@@ -208,7 +208,7 @@ def test_the_files_hold_the_tables_and_users_text_stays_text(tmp_path):
     assert "<b>[red]" in repr(found)
 
 
-def test_the_command_writes_the_table_and_a_site_is_told_that_it_is_shown(cli):
+def test_the_command_writes_the_table_by_group(cli):
     Path("job.toml").write_text(job().to_toml())
     rows = table()
     rows.to_csv("a.csv", index=False)
@@ -216,11 +216,6 @@ def test_the_command_writes_the_table_and_a_site_is_told_that_it_is_shown(cli):
     assert cli("describe", "job.toml", "a.csv", "--by", "sex", *exact, "--out", "out").status == 0
     written = pd.read_csv("out/by_group.csv").query("figure == 'size' and group == 'F'")
     assert written["estimate"].item() == pytest.approx((rows["sex"] == "F").sum())
-
-    site = "--name", "a", "--data", "a.csv", "--max-rows", 2000, "--epsilon", 3
-    assert cli("site", "init", *site).status == 0
-    shown = cli("site", "approve", "job.toml", "describe", "--by", "@site", "--yes")
-    assert "own statistics" in " ".join(shown.out.split())
 
 
 @pytest.mark.parametrize("rounds", [1, 4])
