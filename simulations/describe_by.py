@@ -46,7 +46,7 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
     for name in _FIGURES:
         summary[f"{name}_known"] = sums[f"{name}_known"] / sums[f"{name}_all"]
         summary[f"{name}_covered"] = sums[f"{name}_covered"] / sums[f"{name}_known"]
-        axes.scatter(summary.index, summary[f"{name}_covered"], s=12, label=name)
+        axes.plot(summary.index, summary[f"{name}_covered"], "o", markersize=4, label=name)
     axes.axhline(0.95, color="0.3", lw=1)
     axes.set(ylabel="share of the intervals that cover")
     axes.legend()
