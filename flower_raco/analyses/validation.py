@@ -141,10 +141,7 @@ class Validator(Coordinator[Validation]):
     def __init__(self, job: Job, model: ValidatedModel, labelled: bool = True) -> None:
         self._given_job, self._validated, self._start = job, model, model.run
         self.job = model.asked(job, labelled)
-        # A person's rows are weighted by their labels, so without labels the scores would seem to
-        # have moved.
-        has_drift = bool(model.run) and (labelled or not job.data.person)
-        self.stages = partial(validation_stages, self.job, model.has_scores, has_drift)
+        self.stages = partial(validation_stages, self.job, model.has_scores, bool(model.run))
         self.has_begun = False
         if model.run and not model.run.origin.private:
             message = f"{model.run.origin.title} is not private, and every site is sent its weights"
@@ -195,9 +192,10 @@ class Validator(Coordinator[Validation]):
         ]
         is_split = training.records_set_aside is not None
         comparable = training.model_copy(update={"groups": groups})
-        return drift_between(
-            comparable, is_split, results, self._evaluation.first_scores(), now.person
-        )
+        # Before 0.6, a person's rows had other weights in the histogram of scores.
+        is_reweighted = now.person and training.versions.get("flower-raco", "").startswith("0.5.")
+        scores = None if is_reweighted else self._evaluation.first_scores()
+        return drift_between(comparable, is_split, results, scores, now.person)
 
     def _with_unchecked_constraints(self, findings: Json) -> Json:
         """Put an undecided result, with its reason, in place of each unchecked constraint's."""

@@ -156,7 +156,9 @@ class FittedModel:
         """
         table = parsed.table[self._features]
         if is_typed:
-            table = table.astype(dict.fromkeys(table.select_dtypes("category"), object))
+            # An Arrow dictionary's cells have that type too.
+            coded = [name for name in table if table[name].dtype.type is pd.CategoricalDtype.type]
+            table = table.astype(dict.fromkeys(coded, object))
             yield from (table.iloc[[index]].reset_index(drop=True) for index in range(len(table)))
             return
         is_text = {name: self._is_text(name) for name in self._features}

@@ -32,8 +32,6 @@ _MIN_BAND = 0.03
 """The least share of the training's rows in a band. A smaller band is merged with the next."""
 _MIN_SIGMAS = 4.0
 """Scores are compared only if their count exceeds this many standard deviations of its noise."""
-_MAX_WEIGHT_OF_A_PERSON = np.sqrt(2)
-"""The most that one person adds to a histogram of scores: (a + b) / sqrt(a^2 + b^2) at a = b."""
 
 
 class _Share(NamedTuple):
@@ -130,10 +128,9 @@ def _score_bands(
     calibration: Calibration, counts: Floats, sigma: float, person: str | None
 ) -> Iterator[_Pair]:
     """Yield the share of the rows in each band of each class's scores, before and after."""
-    # A person's rows may all fall in one band. So the histogram holds only as many independent
-    # draws as its total over the most that one person weighs. The training's is stored in rows.
-    heaviest = _MAX_WEIGHT_OF_A_PERSON if person else 1.0
-    heaviest_in_rows = heaviest / row_weight(person)
+    # A person's rows weigh up to 1 in all, and may all fall in one band. So the number of
+    # independent draws is taken to be the total weight. The training's counts are stored as rows.
+    unit = row_weight(person)
     for index, (curve, later) in enumerate(zip(calibration.classes, counts, strict=True)):
         cuts = _cuts(np.array(curve.rows))
         stated = stated_at(calibration, index, np.array(calibration.edges))
@@ -141,9 +138,8 @@ def _score_bands(
             low = f"{stated[start - 1]:.3g}" if start else "0"
             high = f"{stated[stop - 1]:.3g}" if stop < len(curve.rows) else "1"
             band = slice(start, stop)
-            earlier = np.array(curve.released)
-            before = _band_share(earlier, calibration.noise, band, heaviest_in_rows)
-            after = _band_share(later, sigma, band, heaviest)
+            before = _band_share(unit * np.array(curve.released), unit * calibration.noise, band)
+            after = _band_share(later, sigma, band)
             yield _Pair("score", f"{curve.value}, from {low} to {high}", before, after)
 
 
@@ -158,7 +154,7 @@ def _cuts(rows: Floats) -> list[int]:
     return [*cuts, len(rows)]
 
 
-def _band_share(counts: Floats, sigma: float, band: slice, heaviest: float) -> _Share | None:
+def _band_share(counts: Floats, sigma: float, band: slice) -> _Share | None:
     """Return the share of a noisy histogram's rows in some bins, or None if the noise hides it."""
     total = counts.sum()
     if total <= _MIN_SIGMAS * sigma * np.sqrt(counts.size):
@@ -166,7 +162,7 @@ def _band_share(counts: Floats, sigma: float, band: slice, heaviest: float) -> _
     share = float(np.clip(counts[:, band].sum() / total, 0, 1))
     inside = counts[:, band].size
     squares = inside * (1 - share) ** 2 + (counts.size - inside) * share**2
-    return _Share(share, squares * (sigma / total) ** 2, total / heaviest)
+    return _Share(share, squares * (sigma / total) ** 2, total)
 
 
 def _change(of: DriftingKind, name: str, before: _Share, after: _Share, z: float) -> ShareChange:

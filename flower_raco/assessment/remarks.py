@@ -10,6 +10,7 @@ from flower_raco.constraints.algebra import Rates
 from flower_raco.constraints.estimate import Estimate, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
 from flower_raco.constraints.within import phrase_for
+from flower_raco.core.base.arrays import Mask
 from flower_raco.core.base.errors import listing
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import SITE
@@ -52,6 +53,7 @@ def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: in
     if share is None:
         return {"scope": scope}
     scope += f"; {_describe_left_out(estimate, share)}"
+    scope += _describe_segment_with_most_left_out(estimate, histogram)
     metric = estimate.figure_with_left_out
     if metric is None:
         return {"scope": scope, "left_out": share}
@@ -95,6 +97,22 @@ def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | Non
     share = rate_intervals(rate, counts, z_score(1))
     value = share.values[0] if share.known[0] else None
     return Estimated(estimate=value, interval=[share.low[0], share.high[0]])
+
+
+def _describe_segment_with_most_left_out(estimate: Estimate, histogram: Histogram) -> str:
+    """Say how much of one segment may be left out, which can be far more than of all the rows."""
+    events: dict[str, tuple[Mask, Mask]] = {}
+    for rate in estimate.left_out:
+        if rate.segment:
+            name, members = rate.segment
+            events[name] = rate.among | events.get(name, (rate.among,))[0], members
+    # The segment of undeclared values is left out whole, and the share of all rows covers that.
+    events = {name: each for name, each in events.items() if (each[0] != each[1]).any()}
+    if not events:
+        return ""
+    counts = histogram.within(estimate.constraint.partition.span)
+    highs = rate_intervals(Rates(events.values()), counts, z_score(1)).high
+    return f", and up to {math.ceil(100 * highs.max())}% within {list(events)[highs.argmax()]}"
 
 
 def _describe_left_out(estimate: Estimate, share: Estimated) -> str:

@@ -36,6 +36,7 @@ class Rate:
         what: The rate's name in reports, such as "recall of yes".
         group: The group's name in reports, such as "sex F".
         is_undeclared: Whether the rate is of the records whose group is empty or undeclared.
+        segment: Under `within`, the name and the mask of the segment that the rate is counted in.
     """
 
     of: Mask
@@ -43,6 +44,7 @@ class Rate:
     what: str
     group: str
     is_undeclared: bool = False
+    segment: tuple[str, Mask] | None = None
 
 
 @dataclass(frozen=True, eq=False)

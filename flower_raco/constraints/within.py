@@ -58,7 +58,10 @@ def restricted(inequalities: Iterable[Inequality], segment: Group) -> Iterator[I
     def inside(rate: Rate) -> Rate:
         group = segment.name if rate.group == "everyone" else f"{rate.group} within {segment.name}"
         is_undeclared = rate.is_undeclared or segment.is_undeclared
-        return Rate(rate.of, rate.among & segment.members, rate.what, group, is_undeclared)
+        among = rate.among & segment.members
+        return Rate(
+            rate.of, among, rate.what, group, is_undeclared, (segment.name, segment.members)
+        )
 
     for each in inequalities:
         terms = [(weight, inside(rate)) for weight, rate in each.terms]

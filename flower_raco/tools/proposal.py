@@ -41,7 +41,7 @@ def show_proposal(
 
 
 def releases(plan: Plan) -> Group:
-    """Return a table of every sum that a plan asks for, and whether it reads the site's test file.
+    """Return a table of every sum that a plan asks for, with notes on what they read and show.
 
     Args:
         plan: The plan to describe.
@@ -60,10 +60,12 @@ def releases(plan: Plan) -> Group:
     held_out = "The plan does not read the held-out table."
     if readers:
         held_out = f"The plan also reads any held-out table, in the release {', '.join(readers)}."
+    by_site = f"THIS SITE'S STATISTICS ARE SHOWN TO THE OTHERS. {guarantee.by_site_note}"
     return Group(
         table(("Release", "Times", "Table", "Sample", "Sums", "Noise"), rows),
         "",
         *([plain(guarantee.split_note), Text()] if plan.set_aside else []),
+        *([plain(by_site, "bold"), Text()] if plan.shows_sites else []),
         plain(held_out, "bold" if readers else ""),
         "",
     )
@@ -121,8 +123,6 @@ def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, st
     yield "Peers", peers
     guarantee = guarantee_of(plan)
     yield "Trust", guarantee.trust_note
-    if plan.shows_sites:
-        yield "By site", f"THIS SITE'S STATISTICS ARE SHOWN TO THE OTHERS. {guarantee.by_site_note}"
     if plan.min_sites:
         yield "Dropouts", guarantee.dropout_rule_note
     yield "Protects", f"each {guarantee.unit}"

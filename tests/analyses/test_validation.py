@@ -1,10 +1,12 @@
 """`validate` on external models and on runs, against scikit-learn and Fairlearn."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from fairlearn.metrics import demographic_parity_difference, equalized_odds_difference
 from sklearn.compose import make_column_transformer
@@ -166,12 +168,13 @@ def test_one_odd_cell_in_a_file_changes_no_other_rows_types(tmp_path):
     assert report["classes"][1]["predicted"]["estimate"] == pytest.approx(49 / 50)
 
 
-def test_a_model_sees_neither_a_frames_index_nor_its_list_of_categories():
+@pytest.mark.parametrize("coded", ["category", pd.ArrowDtype(pa.dictionary("int8", "string"))])
+def test_a_model_sees_neither_a_frames_index_nor_its_list_of_categories(coded):
     class Prying:
         def predict(self, row):
-            return ["yes" if row.index[0] or hasattr(row["sex"], "cat") else "no"]
+            return ["yes" if row.index[0] or row["sex"].dtype != object else "no"]
 
-    report = validate(exact_job(), table(50).astype({"sex": "category"}), model=Prying()).report
+    report = validate(exact_job(), table(50).astype({"sex": coded}), model=Prying()).report
     assert report["classes"][1]["predicted"]["estimate"] == pytest.approx(0)
 
 
@@ -186,6 +189,14 @@ def test_an_error_after_the_first_round_does_not_start_again_without_labels():
     with pytest.raises(UserError, match="too late"):
         validate(job(PARITY), SITES[0].assign(Y=0.5), scores="Y", progress=failing)
     assert rounds.count(1) == 1
+
+
+def test_rows_left_out_of_a_bound_within_each_site_are_given_as_a_share_of_their_site():
+    small = SITES[0][:500].assign(sex=SITES[0]["sex"].mask(SITES[0].index < 50))
+    asked = job(PARITY | {"within": "@site"}, epsilon=0.5)
+    (found,) = validate(asked, [*SITES[1:], small], scores="vendor", seed=0).report["constraints"]
+    most = re.search(r"up to (\d+)% within site 3", found["scope"])
+    assert int(most[1]) >= 10
 
 
 def test_a_models_classes_are_matched_by_name_and_never_by_position():
@@ -321,11 +332,18 @@ def test_a_persons_rows_are_not_taken_for_independent_evidence_of_drift():
     asked = quick_job(epsilon=math.inf, data={"person": "id"})
     run = fit(asked, visits(0))
     drift = validate(asked, visits(1), run=run).report["drift"]
-    # Of the 1,080 to 1,330 rows that count, 120 people hold over half. That is about 310 draws.
+    # Of the 1,080 rows that count, 120 people hold over half. That is worth 335 independent rows.
     band = next(each for each in drift["shares"] if each["of"] == "score")
-    assert np.ptp(band["interval"]) / 2 > 2.5 * math.sqrt(2 * 0.25 * 0.75 / 310)
-    unlabelled = validate(asked, visits(1), run=run, labels=False).report["drift"]
-    assert {each["of"] for each in unlabelled["shares"]} == {"prediction", "group"}
+    assert np.ptp(band["interval"]) / 2 > 2.5 * math.sqrt(2 * 0.25 * 0.75 / 335)
+    assert not drift["shifted"]
+
+
+def test_people_with_many_rows_leave_the_calibration_and_the_auc_unbiased():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"id": np.arange(30_000) // 10, "vendor": rng.beta(1, 3, 3000).repeat(10)})
+    rows["y"] = np.where(rng.random(30_000) < rows["vendor"], "yes", "no")
+    asked = exact_job(RECALL, data={"person": "id"})
+    assert_scores_match(validate(asked, rows, scores="vendor").report, rows, rows["vendor"])
 
 
 def test_a_runs_folder_cannot_make_its_reader_fetch_an_encoder(trained, tmp_path, monkeypatch):

@@ -56,8 +56,8 @@ def test_a_person_stays_within_the_sensitivity_and_few_rows_count_in_full(classe
     assert np.linalg.norm(found) <= math.sqrt(outputs)
     if sum(counts) <= 5:
         assert found[0].sum() == pytest.approx(sum(counts) / 5)
-    elif classes == 2:
-        assert np.linalg.norm(found) == pytest.approx(1)
+    else:
+        assert found[0].sum() == pytest.approx(1, abs=1e-4)
 
 
 EDGE = st.one_of(st.sampled_from([0.0, 5e-324, 0.5, -720.0, 37.0]), st.floats(-LARGEST, LARGEST))

@@ -99,7 +99,7 @@ A score is the log-odds of a predicted probability. The bins are wider where a m
 BINS = len(STANDARD_EDGES) + 1
 """The number of bins in the histogram of scores."""
 MAX_FULL_ROWS = 5
-"""How many of a person's rows with one label get full weight in the histogram of scores.
+"""How many of a person's rows get full weight in the histogram of scores.
 
 If the person has more, those rows share the weight of this many.
 
@@ -120,9 +120,9 @@ SCORE_EDGES = Argument(
 class Scores(Statistic):
     """Two histograms of each class's scores: for the rows with that label, and for the others.
 
-    A score is the log-odds of a predicted probability. A person may have a rows with the label and
-    b rows without it, which go to different histograms. Each of the person's rows weighs at most 1
-    / sqrt(a^2 + b^2). With L logits, the L2 sensitivity is therefore sqrt(L).
+    A score is the log-odds of a predicted probability. A person's rows weigh at most 1 in all, so
+    with L logits the L2 sensitivity is sqrt(L). A weight that depended on the person's labels could
+    be larger, but would bias the probabilities and the AUC.
 
     A row's bin is the number of edges that its score exceeds. That is exactly one bin whatever the
     edges are, even if they are equal or out of order.
@@ -223,8 +223,7 @@ def _thresholds(rows: MicroBatch) -> list[float]:
 
 def _score_weights(rows: MicroBatch) -> DeviceArray:
     """Return each row's weight in a histogram of scores, or 0 if its logits are not finite."""
-    weights = rows.weights_by_label.clip(max=row_weight(rows.strata.schema.person))
-    return weights * (rows.predicted_weights > 0)
+    return rows.predicted_weights.clip(max=row_weight(rows.strata.schema.person))
 
 
 def row_weight(person: str | None) -> float:

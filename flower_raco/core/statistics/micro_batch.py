@@ -48,20 +48,6 @@ class PlacedRecords:
         """Each row's category index in each of `Strata.group_columns`."""
         return [self.model.place(self._records.codes[name]) for name in self.strata.group_columns]
 
-    @cached_property
-    def weights_by_label(self) -> DeviceArray:
-        """Each row's weight in a sum that counts the rows with and without a label separately.
-
-        With two classes, it is 1 over the L2 norm of the person's two row counts, one per class.
-        With more classes it is the row's ordinary weight, which is at most that two-class weight
-        however the classes are divided in two.
-        """
-        people, labels = self._records.people, self._records.labels
-        if len(self.strata.schema.classes) != 2:
-            return self.weights
-        counts = np.stack([np.bincount(people, labels == label) for label in (0, 1)])
-        return self.model.place(1 / exact.lengths(counts[:, people]))
-
 
 class MicroBatch:
     """A batch of a round's sampled rows, with the model's outputs and gradients for them.
@@ -156,11 +142,6 @@ class MicroBatch:
     def groups(self) -> list[DeviceArray]:
         """Each row's category index in each of `Strata.group_columns`."""
         return [codes[self._indices] for codes in self._records.groups]
-
-    @property
-    def weights_by_label(self) -> DeviceArray:
-        """Each row's weight in a sum by label, as `PlacedRecords.weights_by_label` defines it."""
-        return self._records.weights_by_label[self._indices]
 
     @property
     def targets(self) -> DeviceArray:
