@@ -54,7 +54,7 @@ def test_the_guides_to_validating_and_to_figures_by_site_run(cli):
         write_loans(f"{name}.csv", seed)
         rows = pd.read_csv(f"{name}.csv")[: 2500 if name == "north" else 800]
         rows.assign(vendor=expit(2 * rows["score"] - 1.6)).to_csv(f"{name}.csv")
-    fit("job.toml", "test.csv", out="run")
+    fit("job.toml", "north.csv", out="run")
     pages = "docs/validating.md", "docs/by-site.md"
     lines = "".join(block for page in pages for block in blocks(page, "sh")).splitlines()
     assert [cli(*shlex.split(line.split(">")[0])[1:]).status for line in lines] == [0] * 13

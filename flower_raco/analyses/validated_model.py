@@ -73,6 +73,16 @@ class ValidatedModel:
         """Whether the model gives probabilities, and not only predicted classes."""
         return self.external is None or bool(self.external.scores)
 
+    @property
+    def has_measurable_calibration(self) -> bool:
+        """Whether each class's stated probability follows from that class's score alone.
+
+        A run's calibrated probabilities of three or more classes are rescaled to add up to 1, so
+        each depends on all the scores, which no histogram of one class's scores can show.
+        """
+        calibration = self.run.run.typed_report.calibration if self.run else None
+        return calibration is None or len(calibration.classes) == 1
+
     def asked(self, job: Job, labelled: bool) -> Job:
         """Return the job to send to the sites. It reads only this model's columns and the groups.
 

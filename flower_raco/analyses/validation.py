@@ -48,13 +48,12 @@ _SCORES_OF_PEOPLE = 2.0
 """The factor on the scores' budgets if the job protects people, as each row then counts less."""
 
 
-def validation_stages(job: Job, has_scores: bool, has_drift: bool, budget: float) -> list[Stage]:
+def validation_stages(job: Job, model: ValidatedModel, budget: float) -> list[Stage]:
     """Divide a privacy budget among the releases of a validation.
 
     Args:
         job: The job that the sites are sent, from `ValidatedModel.asked`.
-        has_scores: Whether the model gives probabilities.
-        has_drift: Whether the scores are compared with those of the model's training.
+        model: The model to measure.
         budget: The total budget, as mu^2 in Gaussian differential privacy.
 
     Returns:
@@ -62,13 +61,13 @@ def validation_stages(job: Job, has_scores: bool, has_drift: bool, budget: float
     """
     factor = _SCORES_OF_PEOPLE if job.data.person else 1.0
     counts = {"sizes": _SIZES, "histogram": _HISTOGRAM}
-    if not (has_scores and job.data.labelled):
-        shares = counts | {"scores": factor * _SCORES * has_drift}
+    if not (model.has_scores and job.data.labelled):
+        shares = counts | {"scores": factor * _SCORES * bool(model.run)}
         return [Stage(releases=(release(Role.EVALUATION, shares, budget),))]
     has_groups = bool(Strata(job.data, job.crossings).group_columns)
     scores = {
         "scores": factor * _SCORES,
-        "score_positions": factor * _POSITIONS,
+        "score_positions": factor * _POSITIONS * model.has_measurable_calibration,
         "group_scores": factor * _GROUP_SCORES * has_groups,
     }
     first = release(Role.PRELIMINARY, {"sizes": _SIZES, "scores": factor * _ROUGH_SCORES}, budget)
@@ -133,7 +132,7 @@ class Validator(Coordinator[Validation]):
         has_begun: Whether the sites may have been contacted, and so budget may have been spent.
 
     Raises:
-        UserError: If the model does not suit the job.
+        UserError: If the model does not suit the job, or there is nothing to check.
     """
 
     _trials = ("validate",)
@@ -141,7 +140,11 @@ class Validator(Coordinator[Validation]):
     def __init__(self, job: Job, model: ValidatedModel, labelled: bool = True) -> None:
         self._given_job, self._validated, self._start = job, model, model.run
         self.job = model.asked(job, labelled)
-        self.stages = partial(validation_stages, self.job, model.has_scores, bool(model.run))
+        if not (labelled or model.run) and all(
+            why_unchecked(c, job, False) for c in job.constraints
+        ):
+            raise UserError("no constraint of the job can be checked without labels")
+        self.stages = partial(validation_stages, self.job, model)
         self.has_begun = False
         if model.run and not model.run.origin.private:
             message = f"{model.run.origin.title} is not private, and every site is sent its weights"

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from os import PathLike
 from typing import Any
 
-from flower_raco.analyses.validated_model import ValidatedModel, why_unchecked
+from flower_raco.analyses.validated_model import ValidatedModel
 from flower_raco.analyses.validation import Validator
 from flower_raco.api.fit import in_process
 from flower_raco.api.fitted_model import FittedModel
@@ -152,10 +152,11 @@ def validate_in_process(
         may_retry = labels is None and not first.has_begun
         if not (may_retry and _all_lack_label(data, model.asked(job, False).data)):
             raise
-        if not model.run and all(why_unchecked(each, job, False) for each in job.constraints):
-            raise UserError(f"{error}. No constraint can be checked without labels") from None
+        try:
+            unlabelled = Validator(job, model, labelled=False)
+        except UserError as reason:
+            raise UserError(f"{error}; {reason}") from None
     warn_of_data(f"there is no column {job.data.label!r}, so only what needs no labels is measured")
-    unlabelled = Validator(job, model, labelled=False)
     return in_process(lambda _: unlabelled, unlabelled.job, data, options, read)
 
 

@@ -142,8 +142,8 @@ def scored_probabilities(calibration: Calibration, scores: Floats) -> Floats:
 def stated_at(calibration: Calibration | None, index: int, scores: Floats) -> Floats:
     """Return one class's probability at some of its scores, by that class's curve alone.
 
-    With more than two classes, `calibrated_probabilities` then rescales the classes' probabilities
-    slightly, so that they add up to 1.
+    With more than two classes, `calibrated_probabilities` then rescales the classes' probabilities,
+    so that they add up to 1.
 
     Args:
         calibration: The run's calibration curves, or None for the model's raw probabilities.

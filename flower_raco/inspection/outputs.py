@@ -49,7 +49,15 @@ def check_outputs(parsed: ParsedTable) -> Iterator[Finding]:
         if is_off.mean() > MANY:
             text = f"in {rows_in_words(is_off)}, the scores do not add up to 1"
             yield Finding(f"{text}; give each class's probability", blocks=True)
-    elif external.scores and _are_reversed(parsed):
+        # A wrong order moves at least two columns.
+        names = [name for at, name in enumerate(external.scores) if _is_reversed(parsed, at, at)]
+        if len(names) > 1:
+            yield Finding(
+                f"{listing(map(repr, names))} are clearly lower where the label is their class; "
+                f"give the scores in the order of the classes, {listing(map(str, schema.classes))}",
+                blocks=True,
+            )
+    elif external.scores and _is_reversed(parsed, column=0, label=1):
         first, second = schema.classes
         yield Finding(
             f"{external.scores[0]!r} is clearly lower where the label is {second!r}, so it seems "
@@ -90,10 +98,13 @@ def _check_predictions(cells: pd.Series, parsed: ParsedTable) -> Iterator[Findin
         lacks_a_class = len(np.unique(predictions[~unusable])) < len(classes)
         repeats = len(count_texts(cells[wrong])) < wrong.sum()
         blocks = wrong.mean() > MANY or (lacks_a_class and repeats)
+        numbers = encoding.numbers(cells[wrong], parsed.schema.number_format)
+        are_scores = ((numbers > 0) & (numbers < 1)).mean() > MANY
+        advice = "give probabilities as --scores" if are_scores else spelling_advice(parsed.schema)
         yield Finding(
             f"in {rows_in_words(wrong)}, {cells.name!r} is none of the classes "
             f"{listing(map(str, classes))} but {example_texts(cells[wrong])}; "
-            + (spelling_advice(parsed.schema) if blocks else "such rows are left out"),
+            + (advice if blocks else "such rows are left out"),
             blocks=bool(blocks),
         )
     if (empty := unusable & ~wrong).any():
@@ -112,12 +123,13 @@ def spelling_advice(schema: Schema) -> str:
     return f"list the model's spellings in the job too, as in classes = {example}"
 
 
-def _are_reversed(parsed: ParsedTable) -> bool:
-    """Return whether the rows of the second of two classes have clearly lower scores."""
+def _is_reversed(parsed: ParsedTable, column: int, label: int) -> bool:
+    """Return whether a column of scores is clearly lower in the rows that have a label."""
     if not (parsed.schema.labelled and parsed.schema.label in parsed.table):
         return False
-    scores = parsed.scores[:, 0]
-    by_label = [scores[(parsed.labels == label) & ~np.isnan(scores)] for label in (0, 1)]
+    scores, has_label = parsed.scores[:, column], parsed.labels == label
+    is_usable = ~np.isnan(scores) & np.isin(parsed.labels, range(len(parsed.schema.classes)))
+    by_label = [scores[is_usable & ~has_label], scores[is_usable & has_label]]
     if not all(map(len, by_label)):
         return False
     error = np.sqrt(np.nanvar(scores) * sum(1 / len(each) for each in by_label))

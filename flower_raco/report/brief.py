@@ -80,6 +80,8 @@ class Brief:
             text += (
                 f" About {share} were set aside at random to evaluate the model, not to train it."
             )
+        if report.shows_sites:
+            text += " Each site's own statistics are shown to the others, and to any reader."
         return text
 
     @property

@@ -337,13 +337,14 @@ class Guarantee(ReportModel):
     @property
     def assumptions(self) -> list[str]:
         """Paragraphs on what epsilon assumes, what it is made of, and what it omits."""
-        assumed = [f"This conditional epsilon assumes: {each}" for each in self.conditions]
+        conditions = () if self.epsilon is None else self.conditions
+        assumed = [f"This conditional epsilon assumes: {each}" for each in conditions]
         return [*assumed, *filter(None, [self.supernode_note, self.delta_note, self.breakdown])]
 
     @property
     def coverage_note(self) -> str:
         """A sentence on which outputs the guarantee covers, or "" if the run is not private."""
-        if self.conditional:
+        if self.conditional and self.epsilon is not None:
             holds = "only if the conditions above hold, and nothing has checked them"
             return f"It is differential privacy {holds}."
         if not self.private:
@@ -405,11 +406,16 @@ class Guarantee(ReportModel):
     @property
     def by_site_note(self) -> str:
         """Sentences on what the other parties learn of each site, for a plan that `shows_sites`."""
-        return (
+        shown = (
             "Some totals keep each site's records apart. So the coordinator, and anyone who reads "
             "the result, sees each site's own statistics, such as its size, its share of each "
-            "label and how the model does there. Each has the full noise, so every "
-            f"{self.unit} keeps the guarantee, but the site itself is not hidden."
+            "label and how the model does there."
+        )
+        if not self.private:
+            return shown
+        return (
+            f"{shown} Each has the full noise, so every {self.unit} keeps the guarantee, but the "
+            "site itself is not hidden."
         )
 
     @property

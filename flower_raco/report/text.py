@@ -169,7 +169,9 @@ def summary(report: Report) -> Iterator[RenderableType]:
         yield from ("", assessment(HELD_OUT, report.held_out))
     for each in breakdowns(report):
         yield from ("", plain(each.heading, "bold"))
-        yield table(each.titles, each.rows[:_MAX_BREAKDOWN_ROWS])
+        # Only the first two cells can hold a user's text. The others may have two lines.
+        shown = ([*row[:2], *map(Text, row[2:])] for row in each.rows[:_MAX_BREAKDOWN_ROWS])
+        yield table(each.titles, shown)
         if len(each.rows) > _MAX_BREAKDOWN_ROWS:
             yield f"The report has {len(each.rows) - _MAX_BREAKDOWN_ROWS:,} more rows."
     yield ""

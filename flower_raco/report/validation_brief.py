@@ -28,7 +28,10 @@ class ValidationBrief(Brief):
         lacking = ["a label"] * validated.labelled + ["the model's output"] * (not validated.run)
         sentences = [super().data, "The model is taken not to have been fitted on them."]
         if lacking:
-            sentences.append(f"Rows without {' or '.join(lacking)} are left out.")
+            sentences.append(
+                f"Rows without {' or '.join(lacking)} are left out, however many they are, and "
+                "no figure here covers them."
+            )
         if not validated.labelled:
             sentences.append(
                 "No labels were read, so nothing here shows whether the model is right."

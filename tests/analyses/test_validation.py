@@ -199,6 +199,25 @@ def test_rows_left_out_of_a_bound_within_each_site_are_given_as_a_share_of_their
     assert int(most[1]) >= 10
 
 
+def test_a_page_without_noise_claims_no_guarantee_and_the_terminal_has_plain_lines(tmp_path):
+    found = validate(exact_job(PARITY), SITES, scores="vendor", by_site=True, out=tmp_path)
+    text = (tmp_path / "report.html").read_text() + str(found)
+    assert "shown to the others" in text
+    assert not re.search("keeps the guarantee|differential privacy only|epsilon assumes", text)
+    assert "\\n" not in str(found)
+
+
+def test_a_runs_calibration_of_three_classes_is_measured_from_its_stored_predictions(tmp_path):
+    rows = table(1500).assign(y=lambda t: np.digitize(t["score"], [-0.3, 0.3]))
+    asked = quick_job(epsilon=math.inf, data={"classes": [0, 1, 2]})
+    run, names = fit(asked, rows), [f"probability_{each}" for each in range(3)]
+    assert "calibration_error" not in validate(asked, rows, run=run, out=tmp_path).report
+    rows = rows.join(run.predict(rows))
+    assert validate(asked, rows, scores=names).report["calibration_error"]["estimate"] < 0.1
+    with pytest.raises(UserError, match="in the order of the classes"):
+        validate(asked, rows, scores=names[::-1])
+
+
 def test_a_models_classes_are_matched_by_name_and_never_by_position():
     rows = table(60)
     model = LogisticRegression().fit(rows[["score"]], (rows["y"] == "no").astype(int))
@@ -241,13 +260,14 @@ MISTAKES = [
     (ROWS, {"scores": ["vendor", "score"]}, "one column of scores"),
     (ROWS, {"scores": "vendor", "threshold": 30}, "threshold: must be less than or equal to 1"),
     (ROWS, {"predictions": "sex", "threshold": 0.3}, "a threshold needs one column of scores"),
-    (ROWS, {"predictions": "vendor"}, "'vendor' is none of the classes"),
+    (ROWS, {"predictions": "vendor"}, "none of the classes.*give probabilities as --scores"),
     (ROWS, {"model": object()}, "predict or predict_proba"),
     (ROWS, {"model": LogisticRegression()}, "failed on 50 of 50 rows.*not fitted"),
     (ROWS.assign(vendor=1 - ROWS["vendor"]), {"scores": "vendor"}, "the probability of 'no'"),
     (ROWS.assign(vendor=1.1 * ROWS["vendor"]), {"scores": "vendor"}, "from 0 to 1"),
+    (ROWS, {"scores": "vendor", "labels": False}, "no constraint of the job can be checked"),
     (ROWS.assign(y=None), {"scores": "vendor"}, "--no-labels"),
-    (ROWS.drop(columns="y"), {"scores": "vendor"}, "No constraint can be checked without labels"),
+    (ROWS.drop(columns="y"), {"scores": "vendor"}, "no constraint of the job can be checked"),
 ]
 
 
