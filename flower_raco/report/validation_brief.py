@@ -26,7 +26,7 @@ class ValidationBrief(Brief):
         validated = self.report.validated
         assert validated
         lacking = ["a label"] * validated.labelled + ["the model's output"] * (not validated.run)
-        sentences = [super().data, "The model is taken not to have been fitted on them."]
+        sentences = [super().data, "The model is taken not to have been fitted on these records."]
         if lacking:
             sentences.append(
                 f"Rows without {' or '.join(lacking)} are left out, however many they are, and "
