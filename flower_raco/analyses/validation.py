@@ -6,6 +6,7 @@ Otherwise one round does. Where the model is a run, the first histogram has that
 that the two can be compared for drift.
 """
 
+import re
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -196,7 +197,9 @@ class Validator(Coordinator[Validation]):
         is_split = training.records_set_aside is not None
         comparable = training.model_copy(update={"groups": groups})
         # Before 0.6, a person's rows had other weights in the histogram of scores.
-        is_reweighted = now.person and training.versions.get("flower-raco", "").startswith("0.5.")
+        is_reweighted = now.person and re.match(
+            r"0\.[0-5]\.", training.versions.get("flower-raco", "")
+        )
         scores = None if is_reweighted else self._evaluation.first_scores()
         return drift_between(comparable, is_split, results, scores, now.person)
 

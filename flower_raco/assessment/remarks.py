@@ -101,18 +101,25 @@ def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | Non
 
 def _describe_segment_with_most_left_out(estimate: Estimate, histogram: Histogram) -> str:
     """Say how much of one segment may be left out, which can be far more than of all the rows."""
+    constraint, scope = estimate.constraint, estimate.constraint.scope
+    dropped = [(rate.segment, rate.among) for rate in estimate.left_out]
+    if scope.excludes_undeclared and scope.undeclared:
+        dropped = [(rate.segment, scope.undeclared[1]) for rate in constraint.rates]
     events: dict[str, tuple[Mask, Mask]] = {}
-    for rate in estimate.left_out:
-        if rate.segment:
-            name, members = rate.segment
-            events[name] = rate.among | events.get(name, (rate.among,))[0], members
+    for segment, rows in dropped:
+        if segment:
+            name, members = segment
+            events[name] = (rows | events.get(name, (rows,))[0]) & members, members
     # The segment of undeclared values is left out whole, and the share of all rows covers that.
-    events = {name: each for name, each in events.items() if (each[0] != each[1]).any()}
-    if not events:
+    partly = {name: each for name, each in events.items() if (each[0] != each[1]).any()}
+    if not partly:
         return ""
-    counts = histogram.within(estimate.constraint.partition.span)
-    highs = rate_intervals(Rates(events.values()), counts, z_score(1)).high
-    return f", and up to {math.ceil(100 * highs.max())}% within {list(events)[highs.argmax()]}"
+    counts = histogram.within(constraint.partition.span)
+    shares = rate_intervals(Rates(partly.values()), counts, z_score(1))
+    highs = np.where(shares.known, shares.high, 0)
+    if not highs.any():
+        return ""
+    return f", and up to {math.ceil(100 * highs.max())}% within {list(partly)[highs.argmax()]}"
 
 
 def _describe_left_out(estimate: Estimate, share: Estimated) -> str:

@@ -191,9 +191,10 @@ def test_an_error_after_the_first_round_does_not_start_again_without_labels():
     assert rounds.count(1) == 1
 
 
-def test_rows_left_out_of_a_bound_within_each_site_are_given_as_a_share_of_their_site():
+@pytest.mark.parametrize("undeclared", ["group", "exclude"])
+def test_rows_left_out_within_each_site_are_given_as_a_share_of_their_site(undeclared):
     small = SITES[0][:500].assign(sex=SITES[0]["sex"].mask(SITES[0].index < 50))
-    asked = job(PARITY | {"within": "@site"}, epsilon=0.5)
+    asked = job(PARITY | {"within": "@site", "undeclared": undeclared}, epsilon=0.5)
     (found,) = validate(asked, [*SITES[1:], small], scores="vendor", seed=0).report["constraints"]
     most = re.search(r"up to (\d+)% within site 3", found["scope"])
     assert int(most[1]) >= 10
