@@ -31,12 +31,6 @@ _MAX_OPTIMISM = 0.3
 
 The cap keeps the tightened bound attainable.
 """
-_LEAST_SEGMENT_MARGIN = 0.4
-"""The least margin of a ratio between groups inside a segment, as a share of `max_margin`.
-
-Otherwise its tightened bound stays one standard deviation short of a ratio of 1. A narrower target
-makes training follow each segment's noise, which costs accuracy and meets the bound no more often.
-"""
 
 
 def max_margin(constraint: Inequalities) -> float:
@@ -83,11 +77,8 @@ def tightened_bounds(
         extra: An addition to the margin, for all the inequalities or for each. The margin is still
             capped at `max_margin`.
     """
-    errors, most = standard_errors(constraint, evaluation), max_margin(constraint)
-    margins: Floats = np.minimum(MARGIN_DEVIATIONS * errors + extra, most)
-    if constraint.scope.within and constraint.over.any() and constraint.reach == (0, 1):
-        room = 1 - constraint.bound - errors
-        margins = np.minimum(margins, room.clip(min=_LEAST_SEGMENT_MARGIN * most))
+    wanted = MARGIN_DEVIATIONS * standard_errors(constraint, evaluation) + extra
+    margins: Floats = np.minimum(wanted, max_margin(constraint))
     return constraint.bound - constraint.sign * (margins + _optimism(constraint, evaluation))
 
 
