@@ -21,8 +21,9 @@ from flower_raco.assessment.calibration import (
 )
 from flower_raco.assessment.evidence import edges_for
 from flower_raco.assessment.results import Calibration, Json
+from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.custom import Custom
-from flower_raco.constraints.named import Compared, Constraint
+from flower_raco.constraints.named import Compared
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError, warn_of_data
 from flower_raco.core.base.settings import FORMAT_VERSION

@@ -18,7 +18,7 @@ from flower_raco.analyses.training import Training
 from flower_raco.analysis import Analysis
 from flower_raco.assessment.results import Json
 from flower_raco.constraints.algebra import Inequalities
-from flower_raco.constraints.named import Constraint
+from flower_raco.constraints.base import Constraint
 from flower_raco.coordinator.coordinator import Coordinator
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.coordinator.waiting import PATIENCE_SECONDS, Waiting

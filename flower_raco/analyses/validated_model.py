@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flower_raco.constraints.named import Constraint, PositiveRate
+from flower_raco.constraints.base import Constraint
+from flower_raco.constraints.named import PositiveRate
 from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.spec.columns import Column
 from flower_raco.core.spec.external import ExternalOutputs

@@ -22,7 +22,7 @@ from flower_raco.assessment.evidence import edges_from_histogram
 from flower_raco.assessment.reliability import stated_probabilities
 from flower_raco.assessment.results import Assessment, Calibration, ConstraintResult, Drift, Json
 from flower_raco.budget import release
-from flower_raco.constraints.named import Constraint
+from flower_raco.constraints.base import Constraint
 from flower_raco.coordinator.coordinator import Coordinator
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.core.base.arrays import Floats

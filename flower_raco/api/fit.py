@@ -85,7 +85,7 @@ def fit(
         held_out: Test tables on which the model is also evaluated privately, one for each table
             of `data`. A site file stands for its `held_out` table.
         by_site: Also report each site's own accuracy, AUC and constraint figures, which every party
-            then sees. That takes about an eighth of the budget.
+            then sees. That takes a part of the budget.
         images: The folder that image paths are relative to. By default, each file's own folder.
         start: An earlier run, or its folder. Training starts from that run's weights and the
             Lagrange multipliers of its constraints.

@@ -25,6 +25,8 @@ _FEW_OF_THE_REST = 0.25
 They must number at most this share of the rows whose labels are those classes. So a model that
 finds much of a very rare class is not called constant.
 """
+_NO_ROWS = 1e-3
+"""Counts that add up to less than this are exact, and show that there are no such rows."""
 _RARE = 0.2
 """The outcome is called rare if all classes but one together have at most this share."""
 _RANDOM_AUC, _WEAK_AUC = 0.5, 0.6
@@ -53,7 +55,7 @@ def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: in
     if share is None:
         return {"scope": scope}
     scope += f"; {_describe_left_out(estimate, share)}"
-    scope += _describe_segment_with_most_left_out(estimate, histogram)
+    scope += _describe_segment_with_most_left_out(estimate, histogram, share)
     metric = estimate.figure_with_left_out
     if metric is None:
         return {"scope": scope, "left_out": share}
@@ -91,7 +93,7 @@ def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | Non
     counts, rows = histogram.within(constraint.partition.span), scope.undeclared[1]
     if scope.within and constraint.is_undeclared.any():  # Some segments do count such rows.
         rows = np.logical_or.reduce([rate.among for rate in estimate.left_out])
-    if np.abs(counts.mass[rows]).sum() < 1e-3:  # Only exact counts are this small.
+    if np.abs(counts.mass[rows]).sum() < _NO_ROWS:
         return None
     rate = Rates([(rows, constraint.partition.everyone)])
     share = rate_intervals(rate, counts, z_score(1))
@@ -99,7 +101,9 @@ def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | Non
     return Estimated(estimate=value, interval=[share.low[0], share.high[0]])
 
 
-def _describe_segment_with_most_left_out(estimate: Estimate, histogram: Histogram) -> str:
+def _describe_segment_with_most_left_out(
+    estimate: Estimate, histogram: Histogram, overall: Estimated
+) -> str:
     """Say how much of one segment may be left out, which can be far more than of all the rows."""
     constraint, scope = estimate.constraint, estimate.constraint.scope
     dropped = [(rate.segment, rate.among) for rate in estimate.left_out]
@@ -110,14 +114,18 @@ def _describe_segment_with_most_left_out(estimate: Estimate, histogram: Histogra
         if segment:
             name, members = segment
             events[name] = (rows | events.get(name, (rows,))[0]) & members, members
+    counts = histogram.within(constraint.partition.span)
     # The segment of undeclared values is left out whole, and the share of all rows covers that.
-    partly = {name: each for name, each in events.items() if (each[0] != each[1]).any()}
+    # Only exact counts can show that a segment has nothing left out.
+    partly = {
+        name: (rows, members)
+        for name, (rows, members) in events.items()
+        if (rows != members).any() and np.abs(counts.mass[rows]).sum() >= _NO_ROWS
+    }
     if not partly:
         return ""
-    counts = histogram.within(constraint.partition.span)
-    shares = rate_intervals(Rates(partly.values()), counts, z_score(1))
-    highs = np.where(shares.known, shares.high, 0)
-    if not highs.any():
+    highs = rate_intervals(Rates(partly.values()), counts, z_score(1)).high
+    if highs.max() <= (overall.interval or (0, 1))[1]:
         return ""
     return f", and up to {math.ceil(100 * highs.max())}% within {list(partly)[highs.argmax()]}"
 

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from flower_raco.constraints.algebra import Inequality, Rate, Scope
-from flower_raco.constraints.named import Constraint, OneOrMore
+from flower_raco.constraints.base import Constraint, OneOrMore
 from flower_raco.core.base.arrays import Mask
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import Name, Number, Settings

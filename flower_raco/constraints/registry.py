@@ -1,8 +1,9 @@
 """The kinds of constraint that a job file can name."""
 
 from flower_raco.constraints import custom, named
+from flower_raco.constraints.base import Constraint
 
-CONSTRAINTS: dict[str, type[named.Constraint]] = {
+CONSTRAINTS: dict[str, type[Constraint]] = {
     "demographic_parity": named.DemographicParity,
     "equalized_odds": named.EqualizedOdds,
     "equal_opportunity": named.EqualOpportunity,

@@ -22,8 +22,8 @@ from pydantic import (
 
 from flower_raco import wildcards
 from flower_raco.constraints.algebra import Inequalities, group_columns_for
+from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.custom import Custom
-from flower_raco.constraints.named import Constraint
 from flower_raco.constraints.registry import CONSTRAINTS
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import (

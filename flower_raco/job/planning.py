@@ -50,7 +50,7 @@ _SCORES_OF_PEOPLE = 2.0
 _BY_SITE = {"sizes_by_site": 0.5, "histogram_by_site": 0.8, "scores_by_site": 0.9}
 """The budgets for each site's own counts, relative to that for all sites' predicted classes.
 
-In a training run they come to about an eighth of the total, which widens its other noise by 7%.
+docs/by-site.md says what share of the total they come to.
 """
 _BY_SITE_ON_SPLIT = 0.5
 """The factor on `_BY_SITE` in an evaluation split, whose predicted classes have a large budget."""

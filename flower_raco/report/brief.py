@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from flower_raco.assessment.results import ConstraintResult, Estimated
-from flower_raco.constraints.named import Constraint
+from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.within import phrase_for
 from flower_raco.core.base.errors import listing
 from flower_raco.job.job import Job

@@ -23,8 +23,8 @@ from flower_raco.assessment.results import (
     Estimated,
     Json,
 )
+from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.histogram import SampledHistogram
-from flower_raco.constraints.named import Constraint
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.gradients import loss

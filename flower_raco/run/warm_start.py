@@ -6,7 +6,8 @@ from os import PathLike
 
 import numpy as np
 
-from flower_raco.constraints.named import Churn, Constraint, Named
+from flower_raco.constraints.base import Constraint
+from flower_raco.constraints.named import Churn, Named
 from flower_raco.core.base.arrays import Arrays, Floats
 from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.models.model import Model

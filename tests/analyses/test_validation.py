@@ -192,12 +192,13 @@ def test_an_error_after_the_first_round_does_not_start_again_without_labels():
 
 
 @pytest.mark.parametrize("undeclared", ["group", "exclude"])
-def test_rows_left_out_within_each_site_are_given_as_a_share_of_their_site(undeclared):
-    small = SITES[0][:500].assign(sex=SITES[0]["sex"].mask(SITES[0].index < 50))
+@pytest.mark.parametrize("size", [500, 60])
+def test_rows_left_out_within_each_site_are_given_as_a_share_of_their_site(undeclared, size):
+    small = SITES[0][:size].assign(sex=SITES[0]["sex"].mask(SITES[0].index < 50))
     asked = job(PARITY | {"within": "@site", "undeclared": undeclared}, epsilon=0.5)
     (found,) = validate(asked, [*SITES[1:], small], scores="vendor", seed=0).report["constraints"]
     most = re.search(r"up to (\d+)% within site 3", found["scope"])
-    assert int(most[1]) >= 10
+    assert int(most[1]) >= 100 * 50 / size
 
 
 def test_a_page_without_noise_claims_no_guarantee_and_the_terminal_has_plain_lines(tmp_path):
@@ -345,7 +346,7 @@ def test_drift_names_what_has_moved(trained):
     assert 0 < women["interval"][0] < 0.5 - 0.4 < women["interval"][1]
 
 
-def test_a_persons_rows_are_not_taken_for_independent_evidence_of_drift():
+def test_a_persons_rows_are_not_taken_for_independent_evidence_of_drift(tmp_path):
     def visits(seed):
         people = table(600, seed).assign(id=range(600))
         return people.loc[people.index.repeat(np.where(people.index % 5, 1, 20))]
@@ -357,6 +358,12 @@ def test_a_persons_rows_are_not_taken_for_independent_evidence_of_drift():
     band = next(each for each in drift["shares"] if each["of"] == "score")
     assert np.ptp(band["interval"]) / 2 > 2.5 * math.sqrt(2 * 0.25 * 0.75 / 335)
     assert not drift["shifted"]
+    # An earlier version weighted a person's rows otherwise, so its bands mean something else.
+    run.save(tmp_path)
+    version = run.report["versions"]["flower-raco"]
+    edit(tmp_path / "report.json", f'"flower-raco": "{version}"', '"flower-raco": "0.4.0"')
+    shares = validate(asked, visits(1), run=tmp_path).report["drift"]["shares"]
+    assert {each["of"] for each in shares} == {"label", "prediction", "group"}
 
 
 def test_people_with_many_rows_leave_the_calibration_and_the_auc_unbiased():
