@@ -145,6 +145,12 @@ class ParsedTable:
         )
 
     @cached_property
+    def weights(self) -> Floats:
+        """Each row's `data.weight` as it is written, or NaN if that is not a number."""
+        assert self.schema.weight
+        return numbers(self.table[self.schema.weight.column], self.schema.number_format)
+
+    @cached_property
     def arrays(self) -> list[CheckedArrays]:
         """Each row's arrays for `data.input`, or the reason why they cannot be used."""
         inputs = self.schema.inputs
@@ -220,9 +226,9 @@ class ParsedTable:
     def records(self) -> Records:
         """Return the encoded records of the usable rows.
 
-        A row is usable if it has a valid label and, where the job has them, a person id, valid
-        input arrays and an external model's outputs. Other rows are dropped without an error, which
-        would reveal them.
+        A row is usable if it has a valid label and, where the job has them, a person id, a positive
+        weight, valid input arrays and an external model's outputs. Other rows are dropped without
+        an error, which would reveal them.
         """
         schema, people = self.schema, self.people
         if schema.range:
@@ -230,6 +236,9 @@ class ParsedTable:
         else:
             labels, usable = self.labels, self.labels < len(schema.classes)
         usable &= pd.notna(people)
+        scaled_weights = schema.weight.scaled(self.weights) if schema.weight else None
+        if scaled_weights is not None:
+            usable &= scaled_weights > 0
         # Read every row, so that no failure in reading one can depend on the job's classes.
         if schema.input:
             usable &= np.array([not isinstance(array, str) for array in self.arrays], dtype=bool)
@@ -251,6 +260,7 @@ class ParsedTable:
             codes={name: self._codes(name)[usable] for name in schema.coded},
             people=people.astype(np.int64) if schema.person else np.arange(usable.sum()),
             targets=self.targets[usable] if schema.range else None,
+            scaled_weights=None if scaled_weights is None else scaled_weights[usable],
         )
 
 

@@ -51,17 +51,24 @@ class Records:
 
     It is stored with the snapshot, so it lasts exactly as long as the numbering of the people.
     """
+    scaled_weights: Floats | None = None
+    """Each row's `data.weight` as a share of its `max`, or None if the job has no weights."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @cached_property
-    def weights(self) -> Floats:
-        """Each row's weight: 1 divided by the number of rows that its person has.
-
-        A person's total weight is then 1, which bounds what the person adds to any sum.
-        """
+    def portions(self) -> Floats:
+        """Each row's portion of its person: 1 divided by the number of rows that the person has."""
         return 1 / np.bincount(self.people)[self.people]
+
+    @cached_property
+    def weights(self) -> Floats:
+        """Each row's weight in a sum: its portion of its person, times any scaled weight.
+
+        A person's total weight is then at most 1, which bounds what the person adds to any sum.
+        """
+        return self.portions if self.scaled_weights is None else self.portions * self.scaled_weights
 
     @property
     def headcount(self) -> int:
@@ -79,7 +86,10 @@ class Records:
         codes = {name: column[rows] for name, column in self.codes.items()}
         targets = None if self.targets is None else self.targets[rows]
         people = renumbered[self.people[rows]]
-        return type(self)(self.inputs[rows], self.labels[rows], codes, people, targets)
+        scaled = None if self.scaled_weights is None else self.scaled_weights[rows]
+        return type(self)(
+            self.inputs[rows], self.labels[rows], codes, people, targets, scaled_weights=scaled
+        )
 
     def with_codes(self, column: str, codes: Ints) -> Self:
         """Return the same records with one more column that can define groups.
@@ -103,7 +113,7 @@ class Records:
         return self.of_people(np.zeros(self.headcount, dtype=bool))
 
     def synthetic_row(self) -> Self:
-        """Return records with the same columns and one synthetic row of zeros."""
+        """Return records with the same columns and one synthetic row of zeros, at full weight."""
 
         def zeros(array: NDArray[Any]) -> NDArray[Any]:
             return np.zeros((1, *array.shape[1:]), array.dtype)
@@ -116,7 +126,10 @@ class Records:
             inputs = zeros(inputs)
         codes = {name: zeros(column) for name, column in self.codes.items()}
         targets = None if self.targets is None else zeros(self.targets)
-        return type(self)(inputs, zeros(self.labels), codes, zeros(self.people), targets)
+        scaled = None if self.scaled_weights is None else np.ones(1)
+        return type(self)(
+            inputs, zeros(self.labels), codes, zeros(self.people), targets, scaled_weights=scaled
+        )
 
     @property
     def arrays(self) -> Arrays:
@@ -124,6 +137,7 @@ class Records:
         arrays: Arrays = {"labels": self.labels, "people": self.people}
         arrays |= {_CODES + name: column for name, column in self.codes.items()}
         arrays |= {} if self.targets is None else {"targets": self.targets}
+        arrays |= {} if self.scaled_weights is None else {"scaled_weights": self.scaled_weights}
         if not isinstance(self.inputs, CompactRows):
             return arrays | {"inputs": self.inputs}
         return arrays | with_prefix(_ROWS, {k: np.asarray(v) for k, v in vars(self.inputs).items()})
@@ -167,7 +181,8 @@ class Records:
         rows = without_prefix(arrays, _ROWS)
         inputs: Encoded = CompactRows(int(rows.pop("width")), **rows) if rows else arrays["inputs"]
         codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}
-        return cls(inputs, arrays["labels"], codes, arrays["people"], arrays.get("targets"), secret)
+        targets, scaled = arrays.get("targets"), arrays.get("scaled_weights")
+        return cls(inputs, arrays["labels"], codes, arrays["people"], targets, secret, scaled)
 
 
 def secret_of(path: Path) -> bytes:

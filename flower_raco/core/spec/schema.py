@@ -38,6 +38,7 @@ from flower_raco.core.spec.external import ExternalOutputs
 from flower_raco.core.spec.inputs import Inputs, OneOrSeveral
 from flower_raco.core.spec.parsing import DecimalMark, NumberFormat, Thousands
 from flower_raco.core.spec.values import Banding, Bands, MergedCategories, Values
+from flower_raco.core.spec.weight import Weight
 
 MAX_FEATURES = 50_000
 """The most features in an encoded row."""
@@ -111,6 +112,8 @@ class Schema(Settings):
     """The arrays that a network takes instead of features from `columns`."""
     person: Name | None = None
     """The column of people's ids. Rows that share an id are protected together."""
+    weight: Weight | None = optional()
+    """The column that says how much each row counts in the loss and in every rate."""
     rows: Annotated[Count, Field(le=10**9)] | None = None
     """A public estimate of the number of rows."""
     decimal: DecimalMark = "."
@@ -200,6 +203,16 @@ class Schema(Settings):
         return self
 
     @model_validator(mode="after")
+    def _weight_has_its_own_column(self) -> Self:
+        others = self.label, self.person, *self.columns, *self.sources.values(), *self.read_by_model
+        if self.weight and self.weight.column in others:
+            raise ValueError(
+                f"{self.weight.column!r} is the weight, and cannot also be the label, the person, "
+                "a model's input or output, or in [data.columns]"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _suits_a_validation(self) -> Self:
         if self.range and (self.external or not self.labelled):
             raise ValueError(
@@ -238,7 +251,7 @@ class Schema(Settings):
     def names(self) -> list[str]:
         """The names of all the table columns that a run reads, with any label first."""
         arrays = self.inputs.columns if self.inputs else []
-        others = filter(None, [self.person, *arrays])
+        others = filter(None, [self.person, self.weight and self.weight.column, *arrays])
         label = [self.label] if self.labelled else []
         outputs = self.external.columns if self.external else []
         return list(dict.fromkeys([*label, *self.sources.values(), *others, *outputs]))

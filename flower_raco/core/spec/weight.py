@@ -1,0 +1,28 @@
+"""The column that says how much each record counts, such as a survey's sampling weight."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.settings import Name, Number, Settings
+
+
+class Weight(Settings):
+    """A job's `data.weight`: the column of weights, and the public bound on a weight."""
+
+    column: Name
+    """The column that holds each row's weight."""
+    max: Annotated[Number, Field(ge=1e-9, le=1e12)]
+    """The largest weight. A larger one is clamped to it."""
+
+    def scaled(self, given: Floats) -> Floats:
+        """Return weights from 0 to 1: each is clamped to [0, `max`], and divided by `max`.
+
+        No value raises an error, which would reveal its record.
+
+        Args:
+            given: The number in each cell. A weight that is not a finite number becomes 0.
+        """
+        return np.where(np.isfinite(given), given, 0.0).clip(0, self.max) / self.max
