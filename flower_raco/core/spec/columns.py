@@ -76,6 +76,8 @@ class Column(Settings, ABC):
     """The unit that a number's cells may carry, such as "%", or a unit of time such as "days"."""
     model_output: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether an external model computed the cells. The guarantee then depends on that model."""
+    monotone: Literal["increasing", "decreasing"] | None = optional()
+    """The only way that the score may move as a number, a date or the declared categories go up."""
 
     expected: ClassVar[str]
     """What the column's cells should be, such as "a number", for use in warnings."""
@@ -90,6 +92,8 @@ class Column(Settings, ABC):
             raise ValueError("only a number has a scale")
         if self.unit and not (isinstance(self.min, float) or getattr(self, "bands", None)):
             raise ValueError("only a number, or its bands, has a unit")
+        if self.monotone and not isinstance(self, NumberColumn | CategoryColumn):
+            raise ValueError("only a number, a date or categories in order can be monotone")
         return self
 
     def reads(self, name: str) -> str:
