@@ -51,12 +51,13 @@ from flower_raco.strategies.registry import settings_for
 
 MAX_CONSTRAINTS = 100
 """The most constraints that a job may have."""
-SET_BY_THE_MODEL = {"additive", "with_indicators"}
+SET_BY_THE_MODEL = {"additive", "interactions", "with_indicators"}
 """The `[data]` settings that are derived from `[model]`, and so never appear in a job file."""
 _Text = Annotated[str, Field(strict=True, max_length=2_000)]
 """Free text about a job, which is shown at the top of its report."""
 _RESERVED_DATA_KEYS = {
     "additive": 'remove additive, and set model.kind = "additive" instead',
+    "interactions": "remove interactions, and set model.interactions instead",
     "with_indicators": "remove with_indicators, and set model.indicators instead",
     "for_query": "remove for_query; it is set automatically when a query is run",
     "external": "remove external, and give `validate` the model's --scores or --predictions",
@@ -257,7 +258,7 @@ class Job(Settings):
     @model_validator(mode="before")
     @classmethod
     def _derive_schema_keys(cls, given: Any) -> Any:
-        """Set `additive` and `with_indicators` in the job's `[data]`, to match its `[model]`.
+        """Set the keys of `SET_BY_THE_MODEL` in the job's `[data]`, to match its `[model]`.
 
         They must be in `[data]` (the schema), because a site encodes its records by that alone. A
         prefix such as "250*" is put in the schema's terms too.
@@ -270,7 +271,8 @@ class Job(Settings):
             model = ModelChoice()
         data = _with_keys(
             wildcards.expanded(given["data"]),
-            additive=model.kind == "additive",
+            additive=model.kind in ("additive", "pairs"),
+            interactions=model.interactions or 0,
             with_indicators=False,
         )
         try:
@@ -525,7 +527,7 @@ def _column_entries(tables: Any) -> Mapping[str, Any]:
     return columns if isinstance(columns, Mapping) else {}
 
 
-def _with_keys(data: Any, **keys: bool) -> Any:
+def _with_keys(data: Any, **keys: int) -> Any:
     """Return `[data]`, given as a `Schema` or a dict, with `keys` set to the given values.
 
     A value of any other type is returned unchanged, for pydantic to reject.

@@ -24,6 +24,7 @@ from flower_raco.audit.canary import canaries
 from flower_raco.audit.threshold import on_thresholds
 from flower_raco.core.base import exact
 from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.models.interactions import Interactions
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.privacy.refusal import Refusal
@@ -63,6 +64,7 @@ KINDS = {
 KINDS = expanded({"columns": KINDS})["columns"]
 """Special values, units, a list, dates and ranges of codes."""
 WITH_KINDS = {"columns": KINDS, "date_format": "%Y%m%d"}
+PAIRS = {"additive": True, "interactions": 9}
 ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
 GROUPS = {"group": GROUP | {"feature": False}}
 SCORES = {"columns": GROUPS, "external": {"scores": ["x0"], "threshold": 0.3}}
@@ -136,6 +138,12 @@ MODELS = {
     "ten classes": ({"classes": list(range(10)), "columns": TABLE}, None, None),
     "people": ({"classes": [0, 1], "columns": TABLE, "person": "id"}, None, None),
     "additive": ({"classes": [0, 1, 2], "columns": TABLE, "additive": True}, None, None),
+    "pairs": ({"classes": [0, 1, 2], "columns": TABLE, "person": "id", **PAIRS}, None, None),
+    "kinds, pairs": (
+        {"classes": [0, 1], **WITH_KINDS, "with_indicators": True, **PAIRS},
+        None,
+        None,
+    ),
     "regression": ({"range": [0, 9], "columns": TABLE}, None, None),
     "query": ({"classes": {"0": [0], "1": "*"}, "columns": RECODED, "for_query": True}, None, None),
     "query of people": (
@@ -286,6 +294,15 @@ def broadcasts(name, statistic):
         temperature=2.0,
         row_norm=9.0,
     )
+    if plan.data.interactions:  # Any numbers must do as a choice, also those out of range.
+        chosen = {k: rng.uniform(-2, 13, at) for k, at in Interactions.shapes(plan.data).items()}
+        chosen |= {
+            "pairs": chosen["pairs"] / 2,
+            "factors": rng.normal(size=chosen["factors"].shape),
+        }
+        flat = Interactions(**chosen).flat
+        parameters = np.concatenate([plain.parameters[: -len(flat)], flat])
+        plain = plain.replace(parameters=parameters, residual_norm=0.1, interaction_norm=0.1)
     huge = plain.replace(parameters=1e9 * np.sign(plain.parameters), clip=1e-12, sharpness=1e6)
     common = encode(as_frame(None, [COMMON]), plan.data)
     edges = on_thresholds(lambda q: sums(common, model, plan, q) * exact.UNIT, plan, model)
@@ -342,8 +359,10 @@ CASES = [(m, f) for m in MODELS for f in FORMATS if MODELS[m][0]["columns"] in F
 CASES += [("query", file) for file in ("data.csv", "data.xlsx", "data.parquet", "frame")]
 ONE_FORMAT = {"additive": "data.csv", "layered, copied": "data.csv", "query of people": "data.csv"}
 ONE_FORMAT |= dict.fromkeys(["layered, tokens", "layered, recurrent"], "data.parquet")
+ONE_FORMAT["pairs"] = "data.csv"
 CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == file]
 CASES += [("kinds", "data.xlsx"), ("kinds, additive", "data.csv"), ("query of kinds", "frame")]
+CASES += [("kinds, pairs", "data.csv")]
 CASES += [("external", file) for file in ("data.csv", "data.xlsx", "data.parquet")]
 CASES += [("external, people", "frame"), ("external, no labels", "data.csv")]
 
@@ -406,7 +425,7 @@ def test_a_list_past_its_cap_reaches_the_bounds_and_no_further(name):
 
 
 def test_no_statistic_is_left_out_and_the_thresholds_are_found():
-    linear = [model_and_plans(name)[1] for name in ("two classes", "regression", "query")]
+    linear = [model_and_plans(name)[1] for name in ("two classes", "regression", "query", "pairs")]
     assert {statistic for plans in linear for statistic in plans} == set(STATISTICS)
     for name in ("two classes", "ten classes", "layered"):
         assert len(broadcasts(name, "clip_count")) > 2 < len(broadcasts(name, "histogram"))
@@ -429,7 +448,7 @@ class Watched(dict):
 
 def linear_plan_with(statistic):
     """The first linear model that can release a statistic, and the plan in which it does."""
-    found = (model_and_plans(name) for name in ("two classes", "regression", "query"))
+    found = (model_and_plans(name) for name in ("two classes", "regression", "query", "pairs"))
     return next((model, plans[statistic]) for model, plans in found if statistic in plans)
 
 

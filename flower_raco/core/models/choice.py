@@ -7,13 +7,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.base.settings import Count, Settings, listed_in
+from flower_raco.core.base.settings import Count, Settings, listed_in, optional
 from flower_raco.core.models.families import EXTERNAL, FAMILIES, ModelFamily
 from flower_raco.core.models.model import Model
-from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.schema import MAX_INTERACTIONS, Schema
 
 MakeModel = Callable[..., Any]
 """A torch module, or a function of no arguments that returns one."""
+_DEFAULT_INTERACTIONS = 60
+"""Room for all the interactions that stand out from the noise in a table of 100,000 rows."""
 
 
 def _checked_device(name: str) -> str:
@@ -54,6 +56,8 @@ class ModelChoice(Settings):
     """The kind of model, as a key of `FAMILIES`. It is "custom" if `factory` or `module` is set."""
     hidden: Annotated[tuple[_Width, ...], Field(max_length=16)] | None = None
     """The widths of an MLP's hidden layers. The default is one layer of 64."""
+    interactions: Annotated[Count, Field(le=MAX_INTERACTIONS)] | None = optional()
+    """The most interactions that training may add to a `pairs` model. The default is 60."""
     factory: FunctionName | None = None
     """The name of a function that returns the user's own torch module."""
     micro_batch: Annotated[Count, Field(le=2**14)] | None = None
@@ -69,12 +73,14 @@ class ModelChoice(Settings):
     @model_validator(mode="before")
     @classmethod
     def _fill_defaults(cls, table: Any) -> Any:
-        """Accept a torch module in place of the settings, and fill in `kind` and `hidden`."""
+        """Accept a torch module in place of the settings, and fill in each kind's defaults."""
         table = {"module": table} if callable(table) else table
         if not isinstance(table, dict):
             return table
         if "factory" in table or "module" in table:
             return {"kind": "custom", **table}
+        if table.get("kind") == "pairs" and table.get("interactions") is None:
+            return {**table, "interactions": _DEFAULT_INTERACTIONS}
         return {"hidden": (64,), **table} if table.get("kind") == "mlp" else table
 
     @model_validator(mode="after")
@@ -83,6 +89,8 @@ class ModelChoice(Settings):
             raise ValueError('give either a kind or a factory; with a factory, kind is "custom"')
         if self.hidden is not None and self.kind != "mlp":
             raise ValueError('only kind = "mlp" has hidden layers to set')
+        if self.interactions is not None and self.kind != "pairs":
+            raise ValueError('only kind = "pairs" has interactions to set')
         return self
 
     @property

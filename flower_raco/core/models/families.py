@@ -14,10 +14,13 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.external import ExternalModel
 from flower_raco.core.models.linear import Linear
 from flower_raco.core.models.model import Model, NetworkSignature, require_size
+from flower_raco.core.models.pairs import Pairs
 from flower_raco.core.spec.schema import Schema
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from flower_raco.core.base.device import Device
 
 
 Shape = tuple[int, ...]
@@ -48,7 +51,7 @@ class ModelFamily(ABC):
     """A kind of model. Its properties default to cautious values, which suit any network."""
 
     has_coefficients: ClassVar[bool] = False
-    """Whether the parameters are one matrix, with a weight for each logit and encoded feature.
+    """Whether the model is a matrix of coefficients, with a weight for each logit and feature.
 
     The features can then be whitened (decorrelated), and the model can be fitted from sums of the
     features and of their products.
@@ -85,7 +88,7 @@ class ModelFamily(ABC):
 
 
 class LinearFamily(ModelFamily):
-    """Models that are linear in the encoded features: the linear and the additive model."""
+    """Models that are linear in the encoded features: "linear", "additive" and "pairs"."""
 
     has_coefficients = is_exact = True
     uses_torch = is_flexible = False
@@ -94,10 +97,20 @@ class LinearFamily(ModelFamily):
         if schema.input:
             raise UserError('data.input needs a network; set model.kind to one, such as "mlp"')
         if device in ("auto", "cpu"):  # Training on the CPU takes less time than importing torch.
-            return Linear(schema)
+            return linear_model(schema)
         from flower_raco.core.base.device import Device
 
-        return Linear(schema, Device(device))
+        return linear_model(schema, Device(device))
+
+
+def linear_model(schema: Schema, device: "Device | None" = None) -> Linear:
+    """Return the model of the linear family that a schema describes.
+
+    Args:
+        schema: The description of the data.
+        device: Where to compute with torch. Without a device, the model uses only NumPy.
+    """
+    return (Pairs if schema.interactions else Linear)(schema, device)
 
 
 class NetworkFamily(ModelFamily):
@@ -208,6 +221,7 @@ def _users_module(options: ModelOptions, folder: Path) -> "nn.Module":
 FAMILIES: dict[str, ModelFamily] = {
     "linear": LinearFamily(),
     "additive": LinearFamily(),
+    "pairs": LinearFamily(),
     "mlp": MLPFamily(),
     "cnn": CNNFamily(),
     "resnet16": ResNetFamily(),

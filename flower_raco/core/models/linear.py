@@ -53,6 +53,33 @@ class Linear(Model):
     def layout(self, parameters: Floats) -> ParameterLayout:
         return ParameterLayout(self.biases, self._shape, is_untrained=not parameters.any())
 
+    def coefficients(self, parameters: Floats) -> Floats:
+        """Return the weight of each feature in each logit, as (outputs, features).
+
+        Args:
+            parameters: The model's parameters.
+        """
+        return parameters
+
+    def with_coefficients(self, parameters: Floats, coefficients: Floats) -> Floats:
+        """Return the parameters of a model that has the same features, and other coefficients.
+
+        Args:
+            parameters: The model's parameters.
+            coefficients: The new weight of each feature in each logit.
+        """
+        return coefficients
+
+    def features(self, parameters: Floats, inputs: Encoded) -> CompactRows:
+        """Return the features that the coefficients multiply.
+
+        Args:
+            parameters: The model's parameters.
+            inputs: A table's encoded rows.
+        """
+        assert isinstance(inputs, CompactRows)
+        return inputs
+
     def value_dependent_operations(self) -> list[str]:
         return []
 
@@ -60,7 +87,8 @@ class Linear(Model):
         return np.zeros(self._shape)
 
     def state(self, parameters: Floats) -> Arrays:
-        return {"weight": parameters[:, :-1].copy(), "bias": parameters[:, -1].copy()}
+        coefficients = self.coefficients(parameters)
+        return {"weight": coefficients[:, :-1].copy(), "bias": coefficients[:, -1].copy()}
 
     def adopt(self, state: Arrays, source: object) -> Floats:
         outputs, features = self._shape[0], self._shape[1] - 1
@@ -77,7 +105,8 @@ class Linear(Model):
         import torch
 
         layer = torch.nn.Linear(self._shape[1] - 1, self._shape[0])
-        layer.load_state_dict({k: torch.from_numpy(v) for k, v in self.state(parameters).items()})
+        state = self.state(parameters)
+        layer.load_state_dict({name: torch.from_numpy(state[name]) for name in ("weight", "bias")})
         return layer.eval()
 
     def place(self, array: NDArray[Any]) -> DeviceArray:
@@ -99,7 +128,7 @@ class Linear(Model):
     def using_parameters(
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None
     ) -> Iterator[None]:
-        self._parameters = self.place(exact.coefficients(parameters))
+        self._parameters = self.place(exact.coefficients(self.coefficients(parameters)))
         # NumPy compares None as an object, which equals None and no matrix.
         if not np.array_equal(basis, self._whitening):  # type: ignore[arg-type]
             self.basis = Basis() if basis is None else MatrixBasis(basis, self.place)
@@ -114,7 +143,7 @@ class Linear(Model):
 
     def logits(self, parameters: Floats, inputs: Encoded) -> Floats:
         """Compute a trained model's logits from the unrounded features and parameters."""
-        assert isinstance(inputs, CompactRows)
-        of_numbers = np.vecdot(inputs.numbers[:, None], parameters[:, inputs.numbers_at])
-        logits: Floats = inputs.add_entries(np.ascontiguousarray(of_numbers.T), parameters)
+        rows, weights = self.features(parameters, inputs), self.coefficients(parameters)
+        of_numbers = np.vecdot(rows.numbers[:, None], weights[:, rows.numbers_at])
+        logits: Floats = rows.add_entries(np.ascontiguousarray(of_numbers.T), weights)
         return logits

@@ -47,6 +47,8 @@ MAX_COLUMNS = 2 * MAX_FEATURES
 MAX_CLASSES = 1_000
 MAX_RANGES = 5_000
 """The most prefixes and ranges of codes in a job. A cell may be compared with them all."""
+MAX_INTERACTIONS = 200
+"""The most interactions in a `pairs` model. Each is a feature that a site computes for each row."""
 _MAX_DATE_FORMATS = 10
 PIECES = 8
 """The number of equal intervals on which an additive model's shape function is linear.
@@ -133,6 +135,8 @@ class Schema(Settings):
 
     A job sets this from its model's kind.
     """
+    interactions: Annotated[int, Field(strict=True, ge=0, le=MAX_INTERACTIONS)] = optional(0)
+    """The most interactions that training may add to a `pairs` model. A job's model sets it."""
     with_indicators: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether numbers and dates get a missing-value feature. A job's `model.indicators` sets it."""
     for_query: Annotated[bool, Field(strict=True)] = optional(False)
@@ -209,6 +213,15 @@ class Schema(Settings):
             raise ValueError(
                 f"{self.weight.column!r} is the weight, and cannot also be the label, the person, "
                 "a model's input or output, or in [data.columns]"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_columns_to_pair(self) -> Self:
+        if self.interactions and (len(self.pairable) < 2 or not self.additive or self.for_query):
+            raise ValueError(
+                "a pairs model needs two features that are numbers, dates or categories, and are "
+                'not monotone; use model.kind = "additive"'
             )
         return self
 
@@ -309,6 +322,20 @@ class Schema(Settings):
         return [name for name, column in features if isinstance(column, NumberColumn)]
 
     @property
+    def pairable(self) -> dict[str, Column]:
+        """The features that may interact. A monotone column may not, and so stays monotone."""
+        return {
+            name: column
+            for name, column in self.features.items()
+            if (column.categories or isinstance(column, NumberColumn)) and not column.monotone
+        }
+
+    @property
+    def interaction_slots(self) -> slice:
+        """The slice of an encoded row for a `pairs` model's interactions, which the model fills."""
+        return slice(self.width - 1 - self.interactions, self.width - 1)
+
+    @property
     def feature_slices(self) -> dict[str, slice]:
         """The slice of an encoded row that each feature column occupies.
 
@@ -364,7 +391,8 @@ class Schema(Settings):
     @cached_property
     def width(self) -> int:
         """The number of features in an encoded row, including the constant 1 at its end."""
-        return sum(span.stop - span.start for span in self.feature_slices.values()) + 1
+        of_columns = sum(span.stop - span.start for span in self.feature_slices.values())
+        return of_columns + self.interactions + 1
 
     @cached_property
     def kept(self) -> int:
@@ -373,11 +401,11 @@ class Schema(Settings):
         A category stores only its one-hot feature that is 1, and a shape function only two hats.
         """
         total = sum(1 if column.categories else column.width for column in self.features.values())
-        return total + 2 * len(self.curves) + len(self.all_indicators) + 1
+        return total + 2 * len(self.curves) + len(self.all_indicators) + self.interactions + 1
 
     @cached_property
     def radius(self) -> float:
-        """The largest possible L2 norm of an encoded row."""
+        """The largest possible L2 norm of an encoded row, without any interactions."""
         total = sum(column.radius**2 for column in self.features.values())
         return math.sqrt(total + len(self.curves) + 1)
 

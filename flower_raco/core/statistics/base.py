@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from flower_raco.core.base.arrays import DeviceArray, Ints, add_to_total
 from flower_raco.core.models.families import ModelFamily, planned_family
+from flower_raco.core.models.interactions import Interactions
 from flower_raco.core.models.model import Model, NetworkSignature
 from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.micro_batch import MicroBatch
@@ -52,9 +53,17 @@ class Dimensions:
         return sum(weight**2 for weight in self.strata.weights)
 
     @property
-    def parameters(self) -> tuple[int, ...]:
-        """The shape of the model's trained parameters."""
+    def gradient(self) -> tuple[int, ...]:
+        """The shape of the model's trained parameters, and so of a gradient."""
         return (self.network.size,) if self.network else (self.outputs, self.width)
+
+    @property
+    def parameters(self) -> tuple[int, ...]:
+        """The shape of a request's parameters. A `pairs` model's also define its interactions."""
+        schema = self.strata.schema
+        if schema.interactions and not self.network:
+            return (self.outputs * self.width + Interactions.size(schema),)
+        return self.gradient
 
     def require_moments(self) -> None:
         """Check that a site can release the second moments of the features.

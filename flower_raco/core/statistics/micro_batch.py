@@ -181,15 +181,18 @@ class MicroBatch:
     @cached_property
     def gradients(self) -> clipping.Gradients:
         """Each row's unclipped gradient of the cross-entropy plus the constraints' penalties."""
+        return self._forward.backward(self.logit_gradients)
+
+    @cached_property
+    def logit_gradients(self) -> DeviceArray:
+        """The gradient of that loss with respect to each row's logits, as (outputs, rows)."""
         broadcast, penalties = self.broadcast, None
         if broadcast.prices is not None and broadcast.prices.any():
             columns = self._model.place(broadcast.prices).T
             costs = self.xp.stack([exact.ordered_sum(each[self.located]) for each in columns])
             softmax = self._softmax_at(broadcast.temperature)
             penalties = loss.Penalties(costs, softmax, broadcast.temperature)
-        fitted = self._fitted()
-        at_logits = loss.logit_gradients(fitted, self.labels, broadcast.sharpness, penalties)
-        return self._forward.backward(at_logits)
+        return loss.logit_gradients(self._fitted(), self.labels, broadcast.sharpness, penalties)
 
     def _fitted(self) -> DeviceArray:
         """Return the probabilities for the cross-entropy, with the logit offsets subtracted."""

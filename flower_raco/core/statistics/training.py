@@ -30,7 +30,7 @@ class Gradient(Statistic):
     needs_gradients = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
-        return dimensions.parameters
+        return dimensions.gradient
 
     def sensitivity(self, dimensions: Dimensions) -> float:
         return 1.0
