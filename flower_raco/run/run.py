@@ -21,7 +21,7 @@ from flower_raco.core.base.errors import UserError, warn_of_data
 from flower_raco.core.base.settings import FORMAT_VERSION, read_toml
 from flower_raco.core.gradients import loss
 from flower_raco.core.models.choice import MakeModel
-from flower_raco.core.models.linear import Linear
+from flower_raco.core.models.families import linear_model
 from flower_raco.core.models.model import Model
 from flower_raco.core.records.embedding import Folder
 from flower_raco.core.records.reading import Source, source_name
@@ -103,7 +103,7 @@ class Run:
         self._job_file: tuple[Job, bytes] | None = None
         """The job as loaded from a folder, and its file's bytes, whose hash is in the report."""
         self._state = (
-            parameters if isinstance(parameters, dict) else Linear(job.data).state(parameters)
+            parameters if isinstance(parameters, dict) else linear_model(job.data).state(parameters)
         )
 
     @cached_property
@@ -388,7 +388,7 @@ class Run:
         except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
             raise UserError(f"cannot read {file}: {error!r}") from None
         if job.model.family.has_coefficients:
-            Linear(job.data).adopt(state, folder / "model.safetensors")
+            linear_model(job.data).adopt(state, folder / "model.safetensors")
         run = Run(job, state, report, history)
         run._name, run._earlier, run._job_file = folder.resolve().name, earlier, (job, job_file)
         if "frontier" in report:

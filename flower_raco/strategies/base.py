@@ -7,7 +7,7 @@ divides the privacy budget, and an `Algorithm` subclass, which trains a model fr
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -84,6 +84,8 @@ class StrategySettings(Settings):
 
     name: str
     """The name of the strategy."""
+    finds_interactions: ClassVar[bool] = False
+    """Whether the strategy can train a `pairs` model, whose interactions it must choose."""
 
     @property
     def given(self) -> dict[str, Any]:

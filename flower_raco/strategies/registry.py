@@ -51,5 +51,10 @@ def settings_for(given: Any, schema: Schema, model: ModelChoice) -> StrategySett
     names = {name: {v: (n, v) for n, v in STRATEGIES if n == name} for name, _ in STRATEGIES}
     variants = pick(given, "name", names, "qop" if schema.range else "raco")
     settings = STRATEGIES[pick(given, "variant", variants, "default")].read(given, schema, model)
+    if schema.interactions and not settings.finds_interactions:
+        raise ValueError(
+            "only the default variant of raco trains a pairs model, which needs data.classes; use "
+            'model.kind = "additive"'
+        )
     settings.require_fit(schema)
     return settings

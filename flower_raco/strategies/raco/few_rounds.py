@@ -158,7 +158,8 @@ class FewRoundRaCO(ClippedDescent):
         if not isinstance(geometry, WhitenedGeometry):
             return None
         weights = geometry.whitened(self.optimizer.average)
-        mean, covariance = self.model @ geometry.mean, weights @ geometry.covariance @ weights.T
+        mean = super().model @ geometry.mean  # A subclass's `model` may hold more than weights.
+        covariance = weights @ geometry.covariance @ weights.T
         if len(mean) == 1:  # The score is the logit itself, so no draws are needed.
             return mean, np.sqrt(covariance[0].clip(min=0))
         normal = np.random.default_rng(0).multivariate_normal

@@ -5,13 +5,17 @@ subclasses for any other model. docs/algorithm.md has the values in a table.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from flower_raco.budget import shares_of, with_shares
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.privacy.plan import Stage
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import (
+    Algorithm,
     Fraction,
     Hyperparameter,
     SampleRate,
@@ -20,6 +24,7 @@ from flower_raco.strategies.base import (
 )
 from flower_raco.strategies.descent.settings import DescentSettings, OptimizerName, Schedule
 from flower_raco.strategies.raco.few_rounds import RaCOSettings
+from flower_raco.strategies.raco.pairs import PairsRaCO
 
 _SHARES = {
     "sizes": 0.06,
@@ -45,6 +50,13 @@ _FREE_SHARES = {
 """The budget's shares for a job without constraints, whose counts only report the accuracy."""
 _MEANS_WITHOUT_WHITENING = 0.02
 """The feature means' share of the budget if they serve only to find unused one-hot features."""
+_INTERACTION_SHARES = {"pair_residuals": 0.28, "interaction_moments": 0.05}
+"""The parts of the gradients' budget that a `pairs` model spends on finding its interactions."""
+_SEARCH_START, _SEARCH_END = 0.18, 0.35
+"""The shares of the steps after which a `pairs` model begins and ends its search.
+
+By then the residuals show little of the columns' own effects, and most of the steps remain.
+"""
 _ADAM_IN_FEW_STEPS = {"learning_rate": 0.3, "momentum": 0.5}
 """The defaults if a job chooses Adam for a whitened model, which takes only a few steps."""
 _MAX_ADAPTER_SHARE = 0.1
@@ -82,6 +94,48 @@ class FewRoundSettings(RaCOSettings):
             shares |= {"moments": 0.0, "slopes": 0.0, "means": _MEANS_WITHOUT_WHITENING}
         preliminary = {name: shares.pop(name) for name in ("sizes", "means", "moments")}
         return self.descent_stages(budget, preliminary, **shares)
+
+
+class PairsSettings(FewRoundSettings):
+    """The defaults for a `pairs` model, whose steps also find and whiten its interactions."""
+
+    steps: Annotated[Steps, Field(ge=5)] = 17
+    finds_interactions = True
+
+    @property
+    def algorithm(self) -> type[Algorithm]:
+        return PairsRaCO
+
+    def require_fit(self, schema: Schema) -> None:
+        super().require_fit(schema)
+        if schema.width > MAX_MOMENTS_WIDTH:
+            raise ValueError(
+                f"a pairs model may have {MAX_MOMENTS_WIDTH:,} features, and this one has "
+                f'{schema.width:,}; declare fewer columns or categories, or use "additive"'
+            )
+
+    def stages(self, budget: float, constrained: bool) -> list[Stage]:
+        first, training, last = super().stages(budget, constrained)
+        step = training.releases[0]
+        shares = shares_of(step)
+        spare = {name: part * shares["gradient"] for name, part in _INTERACTION_SHARES.items()}
+        shares["gradient"] -= sum(spare.values())
+
+        def steps(name: str, count: int, statistic: str | None = None) -> Stage:
+            more = {statistic: spare[statistic] * self.steps / count} if statistic else {}
+            release = with_shares(step, shares | more).model_copy(update={"name": name})
+            return Stage(releases=(release,), count=count)
+
+        start, end = (round(share * self.steps) for share in (_SEARCH_START, _SEARCH_END))
+        end = max(end, start + 1)
+        return [
+            first,
+            steps("step", start),
+            steps("search_step", end - start, "pair_residuals"),
+            steps("whitening_step", 1, "interaction_moments"),
+            steps("later_step", self.steps - end - 1),
+            last,
+        ]
 
 
 class WideSettings(FewRoundSettings):
@@ -143,6 +197,8 @@ class ArrayPerceptronSettings(PerceptronSettings):
 
 def _settings_class(schema: Schema, model: ModelChoice) -> type[FewRoundSettings]:
     """Return the settings class whose defaults suit the model and the data."""
+    if schema.interactions:
+        return PairsSettings
     if model.kind == "mlp":
         return ArrayPerceptronSettings if schema.input else PerceptronSettings
     trained_share = _trained_share_if_pretrained(model.module)

@@ -100,6 +100,7 @@ def whiten(
     for name in schema.curves:
         is_hat[schema.hats_in(spans[name])] = True
     is_used[-1] = False  # The constant does not vary.
+    is_used[schema.interaction_slots] = False  # Their moments are released later.
     # The sites round the features for the moments. Without noise that rounding matters, so the
     # moments are centred by the means that they contain themselves.
     centre = mean if sigma else moments[-1] / math.sqrt(max(moments[-1, -1], _MIN_FLOOR))

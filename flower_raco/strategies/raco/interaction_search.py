@@ -1,0 +1,213 @@
+"""Chooses a `pairs` model's interactions, from released sums alone.
+
+`picked_columns` takes the columns with the strongest effects so far, and divides each into a few
+groups. The sites then sum the residuals for every two groups of two columns. `with_found` looks in
+those noisy tables for the contrasts that stand out, by matching pursuit, and makes each a feature.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.models.interactions import (
+    MAX_GROUPS,
+    NUMBER_BINS,
+    Interactions,
+    column_pairs,
+)
+from flower_raco.core.spec.schema import PIECES, Schema
+
+_RANGES = 6
+"""The number of groups, of about equal size, into which a column with an order is divided."""
+_MIN_SHARE = 0.012
+"""The least share of the rows that a category or a special value needs for a group of its own."""
+_MANY_CATEGORIES = 2 * MAX_GROUPS
+"""A column with more categories than this is put in the order of their effects, and cut up."""
+_MIN_Z = 2.6
+"""How many standard deviations a contrast must be from 0. A false one costs less than a miss."""
+_MAX_PER_PAIR = 6
+"""The most interactions that one search takes from one pair of columns."""
+_RESIDUAL_VARIANCE = 0.35
+"""The usual mean square of a fitted model's residuals, once clipped and divided by that norm."""
+_MIN_VARIANCE = 0.05
+"""The least variance that a factor is divided by, so that a rare group's rows stay short."""
+FACTOR_SCALE = _MIN_VARIANCE**-0.5
+"""The largest value of a standardised factor. Dividing by it brings the factor within [-1, 1]."""
+
+_BIN_MIDDLES = (2 * np.arange(NUMBER_BINS) + 1) / NUMBER_BINS - 1
+_HATS = np.maximum(
+    1 - np.abs(_BIN_MIDDLES - np.linspace(-1, 1, PIECES + 1)[:, None]) * PIECES / 2, 0
+)
+"""The value of each hat function in the middle of each bin of a number, as (hats, bins)."""
+
+
+def bin_shares(schema: Schema, name: str, mean: Floats) -> Floats:
+    """Return the share of the rows in each of a column's bins.
+
+    A number's shares are smooth, since only the means of its hat functions are known.
+
+    Args:
+        schema: The description of the table.
+        name: The name of a column in `Schema.pairable`.
+        mean: The mean encoded row.
+    """
+    span = schema.feature_slices[name]
+    if schema.columns[name].categories:
+        return mean[span]
+    hats = schema.hats_in(span)
+    of_ranges = (mean[hats] / _HATS.sum(axis=1)) @ _HATS
+    return np.concatenate([of_ranges, mean[hats.stop : span.stop]])
+
+
+def _bin_effects(schema: Schema, name: str, coefficients: Floats) -> Floats:
+    """Return what each of a column's bins adds to each logit, as (logits, bins)."""
+    span = schema.feature_slices[name]
+    if schema.columns[name].categories:
+        return coefficients[:, span]
+    hats = schema.hats_in(span)
+    of_ranges = coefficients[:, [span.start]] * _BIN_MIDDLES + coefficients[:, hats] @ _HATS
+    return np.hstack([of_ranges, coefficients[:, hats.stop : span.stop]])
+
+
+def picked_columns(
+    schema: Schema, unused: Interactions, coefficients: Floats, mean: Floats
+) -> Interactions:
+    """Return interactions, none of them in use, with the columns and the groups to search.
+
+    Args:
+        schema: The description of the table.
+        unused: A model's interactions before any search.
+        coefficients: The model's coefficients so far.
+        mean: The mean encoded row.
+    """
+    names = list(schema.pairable)
+    shares = [bin_shares(schema, name, mean) for name in names]
+    effects = [_bin_effects(schema, name, coefficients) for name in names]
+    effects = [own - (own @ share)[:, None] for own, share in zip(effects, shares, strict=True)]
+    variances = [(own**2 @ share).sum() for own, share in zip(effects, shares, strict=True)]
+    columns = np.sort(np.argsort(np.negative(variances), kind="stable")[: len(unused.columns)])
+    groups = np.zeros_like(unused.groups)
+    for own, column in zip(groups, columns, strict=True):
+        share, effect = shares[column], effects[column]
+        if schema.columns[names[column]].categories:
+            own[: len(share)] = _groups_of_categories(share, effect[(effect**2 @ share).argmax()])
+        else:
+            own[: len(share)] = _groups_of_numbers(share)
+    return replace(unused, columns=columns, groups=groups)
+
+
+def _equal_parts(shares: Floats) -> Ints:
+    """Return the group of each bin, if they are cut in order into `_RANGES` of about equal size."""
+    middles = (np.cumsum(shares) - shares / 2) / max(shares.sum(), 1e-30)
+    parts = np.minimum(middles * _RANGES, _RANGES - 1).astype(np.int64)
+    return np.unique(parts, return_inverse=True)[1]
+
+
+def _most_common(shares: Floats, count: int) -> Ints:
+    """Return the indices of up to `count` bins that are large enough for a group of their own."""
+    largest = np.argsort(-shares, kind="stable")[:count]
+    return largest[shares[largest] > _MIN_SHARE]
+
+
+def _groups_of_numbers(shares: Floats) -> Ints:
+    """Return the group of each bin of a number: ranges, then blanks and special values."""
+    ranges, special = _equal_parts(shares[:NUMBER_BINS]), shares[NUMBER_BINS:]
+    common = np.sort(_most_common(special, MAX_GROUPS - _RANGES - 1))
+    groups = np.full(len(special), len(common))
+    groups[common] = np.arange(len(common))
+    return np.concatenate([ranges, ranges[-1] + 1 + groups])
+
+
+def _groups_of_categories(shares: Floats, effects: Floats) -> Ints:
+    """Return the group of each category. The groups are in the order of their effects."""
+    if len(shares) > _MANY_CATEGORIES:
+        order, groups = np.argsort(effects, kind="stable"), np.zeros(len(shares), np.int64)
+        groups[order] = _equal_parts(shares[order])
+        return groups
+    common = _most_common(shares, MAX_GROUPS - 1)
+    groups = np.full(len(shares), len(common))
+    groups[common[np.argsort(effects[common], kind="stable")]] = np.arange(len(common))
+    return groups
+
+
+class _Contrasts(NamedTuple):
+    """The splits of one column's groups in two: one group or the first few, against the rest."""
+
+    directions: Floats
+    """Each split as a vector over the groups, with mean 0 and norm 1, as (splits, groups)."""
+    spreads: Floats
+    """The mean square over the rows of each direction, which sets its sampling error."""
+    factors: Floats
+    """Each split as a factor: centred over the rows, standardised and scaled to within ±1."""
+
+    @classmethod
+    def of(cls, shares: Floats) -> "_Contrasts":
+        """Return the splits of a column whose groups have the given shares of the rows."""
+        has_rows = shares > _MIN_SHARE / 2
+        count = max(int(has_rows.sum()), 2)
+        has_rows[np.argsort(-shares, kind="stable")[:count]] = True
+        sets = np.unique(
+            np.vstack([np.eye(count)[: -1 if count == 2 else None], np.tri(count)[:-1]]), axis=0
+        )
+        directions, factors = np.zeros((2, len(sets), MAX_GROUPS))
+        centred = sets - sets.mean(axis=1, keepdims=True)
+        directions[:, has_rows] = centred / np.linalg.norm(centred, axis=1, keepdims=True)
+        inside = (sets @ shares[has_rows] / shares[has_rows].sum())[:, None]
+        deviations = np.sqrt(np.maximum(inside * (1 - inside), _MIN_VARIANCE))
+        factors[:, has_rows] = (sets - inside) / deviations / FACTOR_SCALE
+        return cls(directions, directions**2 @ shares, factors)
+
+
+def with_found(
+    schema: Schema, chosen: Interactions, tables: Floats, sigma: float, mean: Floats, total: float
+) -> Interactions:
+    """Return the interactions with the strongest contrasts in the residuals in the unused slots.
+
+    Args:
+        schema: The description of the table.
+        chosen: The interactions so far, whose columns and groups the tables are of.
+        tables: The noisy statistic `pair_residuals`, over all the records.
+        sigma: The standard deviation of the noise in each of its entries.
+        mean: The mean encoded row.
+        total: The noisy number of records.
+    """
+    names, contrasts = list(schema.pairable), []
+    for column, groups in zip(chosen.columns, chosen.groups, strict=True):
+        shares = bin_shares(schema, names[column], mean)
+        contrasts.append(_Contrasts.of(np.bincount(groups[: len(shares)], shares, MAX_GROUPS)))
+    found = [
+        (strength, (first, second), own)
+        for (first, second), table in zip(column_pairs(schema), tables.swapaxes(0, 1), strict=True)
+        for strength, own in _pursuit(table, contrasts[first], contrasts[second], sigma, total)
+    ]
+    found.sort(key=lambda each: -each[0])
+    pairs, factors = chosen.pairs.copy(), chosen.factors.copy()
+    for slot, (_, pair, own) in zip(np.flatnonzero(~chosen.is_used), found, strict=False):
+        pairs[slot], factors[slot] = pair, own
+    return Interactions.from_flat(schema, replace(chosen, pairs=pairs, factors=factors).flat)
+
+
+def _pursuit(
+    table: Floats, left: _Contrasts, right: _Contrasts, sigma: float, total: float
+) -> Iterator[tuple[float, Floats]]:
+    """Yield the chi-squared and the two factors of each contrast that stands out in one table.
+
+    Each is subtracted from the table, of shape (logits, groups, groups), before the next is sought.
+    """
+    sampling = _RESIDUAL_VARIANCE * total / len(table) * np.outer(left.spreads, right.spreads)
+    least = scipy.special.chdtri(len(table), math.erfc(_MIN_Z / math.sqrt(2)))
+    for _ in range(_MAX_PER_PAIR):
+        strengths = left.directions @ table @ right.directions.T
+        chi_squared = (strengths**2).sum(axis=0) / (sigma**2 + sampling)
+        i, j = np.unravel_index(chi_squared.argmax(), chi_squared.shape)
+        if chi_squared[i, j] < least:
+            return
+        yield chi_squared[i, j], np.stack([left.factors[i], right.factors[j]])
+        table = table - strengths[:, i, j, None, None] * np.outer(
+            left.directions[i], right.directions[j]
+        )

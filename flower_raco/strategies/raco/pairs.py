@@ -1,0 +1,173 @@
+"""The default RaCO-DP for a `pairs` model, which gains its interactions in the middle of training.
+
+The run takes as many steps as an additive model's, and the further sums travel with some of them:
+
+1. The first steps train the additive model.
+2. The next ones also release the residuals by pairs of the strongest columns.
+3. The contrasts that stand out become features, and one step releases their second moments.
+4. The remaining steps train all the features together.
+
+A model that has interactions already, from a warm start or a sweep's earlier point, keeps them and
+its groups, and gains more only while it has room.
+"""
+
+import numpy as np
+
+from flower_raco.analysis import Sums, saved
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.models.interactions import Interactions
+from flower_raco.core.models.pairs import joined_parameters, split_parameters
+from flower_raco.core.privacy.plan import Release, Role
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.interactions import CONSTANT_SHARE
+from flower_raco.strategies.raco.few_rounds import FewRoundRaCO
+from flower_raco.strategies.raco.geometry import WhitenedGeometry
+from flower_raco.strategies.raco.interaction_search import FACTOR_SCALE, picked_columns, with_found
+from flower_raco.strategies.raco.whitening import WhiteningEstimate, largest_noise
+
+_UNIT = FACTOR_SCALE**-2
+"""The standard deviation of an interaction of two independent columns, as a site computes it."""
+_LENGTH = 0.8
+"""The standard deviation of a whitened interaction.
+
+It is below 1 because the interactions overlap with the other features, which are whitened apart.
+"""
+_SQUARED_NORM = 3.0
+"""The limit on a row's mean square over the interactions, in `_UNIT`s, for their moments."""
+_FLOOR = 1.0
+"""The least variance that whitening assumes, as a multiple of the noise's largest eigenvalue."""
+_MIN_FLOOR = 0.05
+"""The same without noise. Interactions overlap, and what sets two apart is mostly chance."""
+_RARE_VALUE = 3.0
+"""How many standard deviations from its mean an interaction lies in a rare row."""
+
+
+class PairsRaCO(FewRoundRaCO):
+    """The default RaCO-DP, which also chooses the interactions of a `pairs` model.
+
+    Its optimizer holds only the coefficients. `model` and the broadcasts add the interactions.
+    """
+
+    geometry: WhitenedGeometry
+    choice: Floats = saved("choice")
+    """The model's interactions, as `Interactions.flat`."""
+    residuals: Floats = saved("residuals")
+    """The sum of the noisy tables of residuals that have not yet been searched."""
+    tables: int = saved("tables", 0)
+    """The number of steps in `residuals`."""
+    is_whitened: Floats = saved("is_whitened")
+    """For each interaction, 1 if its moments are known so that it can be trained, or else 0."""
+
+    def prepare(self, initial: Floats) -> None:
+        coefficients, interactions = split_parameters(self.plan.data, initial)
+        super().prepare(coefficients)
+        self.choice, self.is_whitened = interactions.flat, np.zeros(len(interactions.pairs))
+        self.residuals = np.zeros(self.plan.shape("pair_residuals"))
+
+    @property
+    def interactions(self) -> Interactions:
+        """The interactions that the model has now."""
+        return Interactions.from_flat(self.plan.data, self.choice)
+
+    @property
+    def model(self) -> Floats:
+        return joined_parameters(super().model, self.interactions)
+
+    def broadcast(self, release: Release) -> Broadcast:
+        if release.role is Role.PRELIMINARY:
+            return Broadcast()
+        statistics, schema = self.plan.spans(release), self.plan.data
+        if "pair_residuals" in statistics and not (self.tables or self.interactions.is_used.any()):
+            picked = picked_columns(schema, self.interactions, self.parameters, self.geometry.mean)
+            self.choice = picked.flat
+        if "interaction_moments" in statistics and self.tables:
+            self._search()
+        broadcast = super().broadcast(release)
+        return broadcast.replace(
+            parameters=joined_parameters(broadcast.parameters, self.interactions),
+            residual_norm=self._residual_norm if "pair_residuals" in statistics else None,
+            interaction_norm=self._interaction_norm
+            if "interaction_moments" in statistics
+            else None,
+        )
+
+    def update(self, release: Release, sums: Sums, round_number: int) -> None:
+        if "slopes" in sums:
+            sums = {**sums, "slopes": sums["slopes"] * self._is_trained}
+        super().update(release, sums, round_number)
+        if release.role is Role.PRELIMINARY:
+            self._whiten(np.zeros(len(self.is_whitened)), np.eye(len(self.is_whitened)), floor=1.0)
+        if "pair_residuals" in sums:
+            self.residuals, self.tables = self.residuals + sums["pair_residuals"], self.tables + 1
+        if "interaction_moments" in sums and self.interactions.is_used.any():
+            self._adopt_moments(release, sums["interaction_moments"])
+
+    def _shrink_bends(self, direction: Floats, noise: float) -> Floats:
+        return super()._shrink_bends(direction * self._is_trained, noise)
+
+    @property
+    def _is_trained(self) -> Floats:
+        """For each feature, 0 if it is an interaction that cannot be trained yet, or else 1."""
+        is_trained = np.ones(self.plan.data.width)
+        is_trained[self.plan.data.interaction_slots] = self.is_whitened
+        return is_trained
+
+    @property
+    def _residual_norm(self) -> float:
+        """The norm at which a typical row's gradient is clipped, in terms of its residual."""
+        return min(self.clipper.norm / self.geometry.row_norm, 1.0) * self._clip_scale
+
+    @property
+    def _interaction_norm(self) -> float:
+        """The norm to which a row's interactions are clipped for their moments."""
+        return _UNIT * float(np.sqrt(_SQUARED_NORM * max(self.interactions.is_used.sum(), 1)))
+
+    def _search(self) -> None:
+        """Add the interactions that the tables of residuals show, and clear the tables."""
+        plan = self.plan
+        release = next(r for r, _ in plan.releases if "pair_residuals" in plan.spans(r))
+        sampled = self.tables * release.sample_rate
+        sigma = plan.sigma(release, "pair_residuals") * self.tables**0.5 / sampled
+        evidence = self.residuals / sampled, sigma, self.geometry.mean, self.total
+        self.choice = with_found(plan.data, self.interactions, *evidence).flat
+        self.residuals, self.tables = np.zeros_like(self.residuals), 0
+
+    def _adopt_moments(self, release: Release, sums: Floats) -> None:
+        """Whiten the interactions by their noisy moments, and begin to train them."""
+        is_used, count = self.interactions.is_used, self.total * release.sample_rate
+        stretch = self._interaction_norm / _UNIT / np.sqrt(1 - CONSTANT_SHARE)
+        sums = (sums + sums.T) / 2 / count
+        mean = is_used * sums[-1, :-1] * stretch / np.sqrt(CONSTANT_SHARE)
+        covariance = np.outer(is_used, is_used) * sums[:-1, :-1] * stretch**2 - np.outer(mean, mean)
+        sigma = self.plan.sigma(release, "interaction_moments") * stretch**2 / count
+        floor = max(_FLOOR * largest_noise(sigma, is_used.sum()), _MIN_FLOOR)
+        before = self.geometry.row_norm
+        self._whiten(mean, covariance, floor)
+        if self.settings.clip is None:
+            self.clipper.norm *= self.geometry.row_norm / before
+        # The momentum so far is noise, or belongs to the interactions' former whitening.
+        if self.settings.momentum:
+            self.optimizer.velocity[:, self.plan.data.interaction_slots] = 0
+        self.is_whitened = is_used.astype(np.float64)
+
+    def _whiten(self, mean: Floats, covariance: Floats, floor: float) -> None:
+        """Replace the interactions' part of the geometry, given their moments in `_UNIT`s."""
+        geometry, slots, is_used = (
+            self.geometry,
+            self.plan.data.interaction_slots,
+            self.interactions.is_used,
+        )
+        values, vectors = np.linalg.eigh(covariance * np.outer(is_used, is_used))
+        kept = np.maximum(values, floor)
+        block = _LENGTH * (vectors / np.sqrt(kept)) @ vectors.T
+        matrix, whitened = geometry.whitening_matrix.copy(), geometry.covariance.copy()
+        matrix[slots, slots], matrix[-1, slots] = block / _UNIT, -mean @ block
+        whitened[slots, slots] = _LENGTH**2 * (vectors * values.clip(min=0) / kept) @ vectors.T
+        gained = (whitened.trace() - geometry.covariance.trace()) / _LENGTH**2
+        rare, means = geometry.rare_values.copy(), geometry.mean.copy()
+        rare[slots], means[slots] = _RARE_VALUE, _UNIT * mean
+        vars(geometry).pop("_inverse", None)
+        found = WhiteningEstimate(
+            matrix, whitened, rare, geometry._floor, geometry.directions + gained
+        )
+        geometry.adopt(found, means)
