@@ -2,6 +2,7 @@
 
 import secrets
 from contextlib import nullcontext
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -107,9 +108,9 @@ def adapt(
     return adapted
 
 
-def _adapted(start: WarmStart, job: Job, site: str, records: Records, notes: list[str]) -> Run:
+def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[str]) -> Run:
     """Refit the shared model to a site's records, bring it within the bounds, and measure it."""
-    shared, is_penalised = start.run, start.origin.priced
+    shared, is_penalised, records = start.run, start.origin.priced, _in_effective_rows(given)
     assert isinstance(records.inputs, CompactRows)
     features, strata = sparse_features(records.inputs), Strata(job.data, job.crossings, (site,))
     change, probabilities = _refitted(start, records, records.inputs)
@@ -119,7 +120,7 @@ def _adapted(start: WarmStart, job: Job, site: str, records: Records, notes: lis
         # A constraint that cannot be measured here is kept by not moving the decision threshold.
         uncalibrated = loss.probabilities(shared._model.logits(parameters, records.inputs))
         believed = uncalibrated if notes else probabilities
-        errors = np.ascontiguousarray(((1 - believed) * records.weights / records.headcount).T)
+        errors = np.ascontiguousarray(((1 - believed) * records.weights / _total(records)).T)
         before = loss.predictions(shared._logits(records.inputs))
         held = held_rates(
             shared.job, shared.typed_report.constraints, records, probabilities, before
@@ -136,18 +137,34 @@ def _adapted(start: WarmStart, job: Job, site: str, records: Records, notes: lis
 
     logits = shared._model.logits(parameters, records.inputs)
     calibration = _calibration(job, logits, records, probabilities if is_penalised else None)
-    measured = measure(job, (site,), calibration, lambda _: logits, [records])
+    measured = measure(job, (site,), calibration, lambda _: logits, [given])
+    means = records.row_weights @ features / records.row_weights.sum()
     found = measured.given | {
         "constraints": [bound.result(loss.predictions(logits), job.data) for bound in bounds],
         "warnings": [*measured.warnings, *notes],
         "calibration": calibration,
         "priced": is_penalised,
-        "blanks": blank_shares(job.data, sums / len(records), noise=0.0),
+        "blanks": blank_shares(job.data, means, noise=0.0),
     }
     report = _report(job, start, parameters, site, found)
     adapted = Run(job, parameters, report.as_json(), pd.DataFrame({"round": [1]}))
     adapted._earlier = shared._earlier
     return adapted
+
+
+def _in_effective_rows(records: Records) -> Records:
+    """Rescale any weights to add up to the effective number of rows.
+
+    Priors, margins and the limits on small groups then value weighted counts rightly.
+    """
+    if (scaled := records.scaled_weights) is None:
+        return records
+    return replace(records, scaled_weights=scaled * scaled.sum() / (scaled @ scaled))
+
+
+def _total(records: Records) -> float:
+    """Return the records' total weight, which without `data.weight` is the number of people."""
+    return records.headcount if records.scaled_weights is None else float(records.weights.sum())
 
 
 def _for_one_site(shared: Run, site: str, is_named: bool) -> tuple[Job, list[str]]:
@@ -209,14 +226,18 @@ def _refitted(start: WarmStart, records: Records, rows: CompactRows) -> tuple[Fl
     schema, logits = start.run.job.data, start.run._logits(rows)
     if schema.range:
         residuals = records.targets_within(schema.span) - logits[0]
-        unit = float(np.sqrt(np.mean(residuals**2))) or 1.0
-        refit = Refit.of(rows, squared_error(residuals[:, None] / unit), schema.outputs)
+        unit = float(np.sqrt(np.average(residuals**2, weights=records.scaled_weights))) or 1.0
+        refit = Refit.of(
+            rows, squared_error(residuals[:, None] / unit, records.row_weights), schema.outputs
+        )
         return unit * refit.best_change(records.people), np.zeros((0, len(records)))
     # The calibration separates a constraint's logit offset from the site's own. Without such an
     # offset, the calibration's noise would only harm the fit.
     calibration = start.run.typed_report.calibration if start.origin.priced else None
     fitted, slope = _calibrated(logits, calibration)
-    refit = Refit.of(rows, cross_entropy(fitted.T, records.labels), schema.outputs)
+    refit = Refit.of(
+        rows, cross_entropy(fitted.T, records.labels, records.row_weights), schema.outputs
+    )
     change = refit.best_change(records.people)
     return change / slope, loss.probabilities(fitted + (refit.features @ change.T).T)
 
@@ -250,13 +271,15 @@ def _calibration(
     """
     if not job.data.classes:
         return None
-    scores, sizes = scores_of(logits), np.bincount(records.labels, minlength=len(job.data.classes))
+    scores, weights = scores_of(logits), records.row_weights
+    sizes = np.bincount(records.labels, weights, len(job.data.classes))
     edges = edges_for(sizes.astype(np.float64), 0.0, (scores.mean(axis=1), scores.std(axis=1)))
-    counts, curves = exact_counts(logits, records.labels, edges), None
+    counts, curves = exact_counts(logits, records.labels, edges, weights), None
     if probabilities is not None:
         bins, expected = np.searchsorted(edges, scores), np.zeros_like(counts)
         for index, share in enumerate(probabilities[-len(counts) :]):
-            expected[index] = [np.bincount(bins[index], each, BINS) for each in (1 - share, share)]
+            parts = weights * (1 - share), weights * share
+            expected[index] = [np.bincount(bins[index], each, BINS) for each in parts]
         rarer = counts.sum(axis=2, keepdims=True).min(axis=1, keepdims=True)
         blend = (rarer * counts + _PRIOR_ROWS * expected) / (rarer + _PRIOR_ROWS)
         curves = calibrated(blend, 0.0, edges, job.data, widening=1.0, is_penalised=True)[0]
@@ -275,6 +298,7 @@ def _report(job: Job, start: WarmStart, parameters: Floats, site: str, found: Js
         "trust": "local",
         "colluders": 0,
         "person": job.data.person,
+        **job.data.model_dump(include={"weight"}),
         "sites": 1,
         "site_names": [site],
         "exchanges": 0,

@@ -96,6 +96,7 @@ class SiteBound:
         constraint: The constraint's inequalities.
         members: Each record's weight in each stratum, with shape (strata, records).
         expected: Like `members`, but each record is split over the labels by their probabilities.
+        people: As `members`, but without any `data.weight`, to count the records.
         spares_tiny_groups: Whether comparisons with a group of under 10 records are left
             unenforced.
     """
@@ -103,6 +104,7 @@ class SiteBound:
     constraint: Inequalities
     members: sparse.csr_array
     expected: sparse.csr_array
+    people: sparse.csr_array
     spares_tiny_groups: bool = False
 
     @classmethod
@@ -128,7 +130,8 @@ class SiteBound:
             placed(np.full(len(records), label), records.weights * probability)
             for label, probability in enumerate(probabilities)
         )
-        return cls(constraint, placed(records.labels, records.weights), sum(others, first))
+        members, people = (placed(records.labels, w) for w in (records.weights, records.portions))
+        return cls(constraint, members, sum(others, first), people)
 
     @cached_property
     def measured(self) -> Mask:
@@ -225,7 +228,8 @@ class SiteBound:
             predicted: The index of the class that is predicted for each record.
             schema: The job's description of the data.
         """
-        mass = self.members @ np.eye(len(schema.classes))[predicted]
+        one_hot = np.eye(len(schema.classes))[predicted]
+        mass = self.members @ one_hot
         exact = self._histogram(mass)
         (estimate,) = estimate_all([self.constraint.on_counted_records()], exact)
         constraint, has_records = estimate.constraint, estimate.rates.known
@@ -241,10 +245,10 @@ class SiteBound:
             empty = compress(constraint.rates, ~has_records)
             names = listing(dict.fromkeys(f"the {r.what} for {r.group}" for r in empty), 3)
             advice.append(f"No record here counts towards {names}, so that is not measured.")
-        rates = []
+        rates, sizes = [], constraint.sizes(self.people @ one_hot)
         for index, rate in enumerate(constraint.rates):
             value = _exactly(estimate.rates.values[index] if has_records[index] else None)
-            size = round(estimate.rates.sizes[index])
+            size = round(sizes[index])
             rates.append(GroupRate(rate=rate.what, group=rate.group, size=size, **value))
         return ConstraintResult(
             name=constraint.name,

@@ -24,6 +24,7 @@ from flower_raco.strategies.base import released_total
 _KEPT_SUMS = {
     *("scores", "hits", "group_scores", "score_positions"),
     *("sizes_by_site", "histogram_by_site", "scores_by_site"),
+    *("weight_spread", "weight_spread_by_site"),
 }
 """The statistics that are stored as they were released, under the name of their release."""
 
@@ -152,6 +153,10 @@ class Evaluation(Analysis):
         noise = hits_noise(self.plan, release)
         if noise:
             histogram = histogram.with_hits(kept[f"{name}.hits"], noise)
+        answering = self.plan.sites - len(absent)
+        histogram = histogram.with_weights(
+            *self._spread(release, "weight_spread", answering, rounds)
+        )
         scores, of_groups, of_sites = (
             self.scores(release, statistic, len(absent), rounds)
             for statistic in ("scores", "group_scores", "scores_by_site")
@@ -162,7 +167,7 @@ class Evaluation(Analysis):
             groups = [len(each) + 1 for each in self.plan.strata.group_columns.values()]
             for of_column in consecutive_slices(groups):
                 scores = scores.refined_by(of_groups.counts[of_column], of_groups.sigma)
-        by_site = self._site_histograms(release, self.plan.sites - len(absent), rounds, fit)
+        by_site = self._site_histograms(release, answering, rounds, fit)
         return EvaluationResult(histogram, absent, scores, of_groups, by_site, of_sites)
 
     def _site_histograms(
@@ -174,9 +179,22 @@ class Evaluation(Analysis):
             return []
         centred, of_sizes = (self.plan.sigma(release, s, sites) / rounds**0.5 for s in statistics)
         blocks = zip(*(self.kept[f"{release.name}.{each}"] for each in statistics), strict=True)
+        spreads, sigma = self._spread(release, "weight_spread_by_site", sites, rounds)
         return [
-            NoisyHistogram.released(own, sizes, centred, of_sizes, fit) for own, sizes in blocks
+            NoisyHistogram.released(own, sizes, centred, of_sizes, fit).with_weights(
+                None if spreads is None else spreads[index], sigma
+            )
+            for index, (own, sizes) in enumerate(blocks)
         ]
+
+    def _spread(
+        self, release: Release, statistic: str, sites: int, rounds: int
+    ) -> tuple[Floats | None, float]:
+        """Return a release's sums over the weights (or None if it has none), and their noise."""
+        if statistic not in self.plan.spans(release):
+            return None, 0.0
+        sigma = self.plan.sigma(release, statistic, sites) / rounds**0.5
+        return self.kept[f"{release.name}.{statistic}"], sigma
 
     def _fit(self, release: Release, sizes: Floats) -> float:
         """Return how far the model may have overfitted the people whom `release` counts."""

@@ -91,6 +91,8 @@ class _TrialSequence(Algorithm):
     """The noisy counts from each finished trial's private evaluation."""
     moments: Arrays = saved("score_moments")
     """The means and standard deviations of each finished trial's scores, if known, by its index."""
+    spreads: Arrays = saved("weight_spreads")
+    """The sums over the weights from each finished trial's evaluation, if any, by its index."""
 
     def __init__(
         self, series: Series, plan: Plan, initial: Floats, layout: ParameterLayout
@@ -103,7 +105,7 @@ class _TrialSequence(Algorithm):
         self.initial, self.preliminary = initial, np.zeros(0)
         self.models = np.zeros((0, *initial.shape))
         self.histograms = np.zeros((0, *self.plan.strata.shape))
-        self.current, self.moments = self._new_algorithm(), {}
+        self.current, self.moments, self.spreads = self._new_algorithm(), {}, {}
 
     @property
     def columns(self) -> list[str]:
@@ -150,6 +152,8 @@ class _TrialSequence(Algorithm):
         elif release.role is Role.STEP:
             self.current.update(release, sums, round_number)
         else:
+            if "weight_spread" in sums:
+                self.spreads[str(self.index)] = sums["weight_spread"]
             self._end_trial(sums["histogram"])
 
     def restore(self, state: Arrays) -> None:
@@ -164,7 +168,11 @@ class _TrialSequence(Algorithm):
             *evaluation_noise(plan),
             fit_of(self.effective_parameters, released_total(plan, sizes)),
         )
-        return NoisyHistogram.released(self.histograms[index], sizes, *errors)
+        histogram = NoisyHistogram.released(self.histograms[index], sizes, *errors)
+        if not plan.data.weight:
+            return histogram
+        sigma = plan.sigma(plan.release(Role.EVALUATION), "weight_spread")
+        return histogram.with_weights(self.spreads[str(index)], sigma)
 
     def assessments(self) -> list[Assessment]:
         """Return each candidate model's metrics and constraint results, once all are trained."""

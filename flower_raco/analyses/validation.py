@@ -18,7 +18,7 @@ from flower_raco.analyses.evaluation_counts import EvaluationResult
 from flower_raco.analyses.validated_model import ValidatedModel, same_cells, why_unchecked
 from flower_raco.analysis import Analysis, EvaluatedModel
 from flower_raco.assessment.drift import drift_between
-from flower_raco.assessment.evidence import edges_from_histogram
+from flower_raco.assessment.evidence import Outcomes, edges_from_histogram
 from flower_raco.assessment.reliability import stated_probabilities
 from flower_raco.assessment.results import Assessment, Calibration, ConstraintResult, Drift, Json
 from flower_raco.budget import release
@@ -102,9 +102,10 @@ class _ValidatingEvaluation(Evaluation):
             self.kept[f"{self._first.name}.score_edges"] = np.array(calibration.edges)
 
     def first_scores(self) -> tuple[Floats, float] | None:
-        """Return the first round's histogram of scores and its noise, if it has one."""
+        """Return any first histogram of scores and its noise, in effective numbers of rows."""
         scores = self.scores(self._first)
-        return (scores.counts, scores.sigma) if scores else None
+        unit = Outcomes(self.results()["training"].histogram, self.plan.strata).unit
+        return (scores.counts / unit, scores.sigma / unit) if scores else None
 
     def _place_bins(self, release: Release) -> None:
         rough = self.scores(self._first)
@@ -186,7 +187,8 @@ class Validator(Coordinator[Validation]):
     def _drift(self, run: Run, results: Assessment) -> Drift:
         """Compare the shares that mean the same in the run's job as in this one."""
         training, was, now = run.typed_report, run.job.data, self.job.data
-        if was.person != now.person:  # One counts people, and the other rows.
+        # Shares cannot be compared if only one job counts people, or if they are weighted apart.
+        if (was.person, was.weight) != (now.person, now.weight):
             return Drift(shifted=False, shares=[])
         groups = [
             each

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from flower_raco.api.features import Features, as_job_table
 from flower_raco.api.fit import fit
@@ -20,10 +20,13 @@ from flower_raco.core.base.errors import PrivacyWarning, UserError, suggestion
 from flower_raco.core.base.settings import in_plain_python
 from flower_raco.core.records.cells import as_frame, stored_values
 from flower_raco.core.spec.strata import SITE
+from flower_raco.core.spec.weight import Weight
 from flower_raco.job.job import as_constraint
 
 _LABEL = "the label"
 """The name of the label's column in the job."""
+_WEIGHT = "the weight"
+"""The name of the column of `sample_weight` in the job."""
 _CONDITION = (
     "The bounds, categories, classes or groups that were read from the data are public knowledge."
 )
@@ -56,6 +59,8 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         classes: The classes. With two, the second is the positive class, as in a job file.
         groups: The categories of the sensitive feature. For several sensitive features, a list
             of such lists, or a dict keyed by each feature's name or index.
+        max_weight: The largest `sample_weight`, from public knowledge. With weights, `fit` needs
+            it, and clamps larger ones to it. The noise grows in proportion to it.
         model: A torch module, a function that returns one, or a job's `[model]` section as a dict.
         strategy: The training settings: a job file's `[strategy]` section as a dict.
         device: Where to compute: "auto", "cpu", "cuda" or "cuda:N".
@@ -89,12 +94,19 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     categories: Mapping[Any, Sequence[Any]] | Sequence[Sequence[Any]] | None = None
     classes: ArrayLike | None = None
     groups: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None
+    max_weight: float | None = None
     model: Any = None
     strategy: Mapping[str, Any] | None = None
     device: str = "auto"
     random_state: Any = None
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sensitive_features: Any = None) -> Self:
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sensitive_features: Any = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
         """Train the model, at a privacy cost of (epsilon, delta) for each call.
 
         Args:
@@ -104,13 +116,15 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             y: Each row's class.
             sensitive_features: One or more columns that define the constraints' groups, including
                 any that a constraint is `within`. The model does not see them.
+            sample_weight: How much each row counts in the loss and in every rate. Weights that were
+                computed from these rows are outside the privacy guarantee.
 
         Returns:
             The fitted estimator.
 
         Raises:
-            UserError: If there is only one class, a setting is invalid, or a constraint needs
-                `sensitive_features` and none are given.
+            UserError: If there is only one class, a setting is invalid, a constraint needs
+                `sensitive_features` and none are given, or `sample_weight` lacks `max_weight`.
         """
         labels = validate_data(self, y=y)
         cells = self._validated(X, reset=True)
@@ -125,8 +139,12 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         sensitive = self._sensitive(sensitive_features)
         check_consistent_length(labels, *sensitive.values())
         columns = {**features.columns, **self._group_columns(sensitive)}
+        data: dict[str, Any] = {"label": _LABEL, "classes": declared.tolist(), "columns": columns}
+        table = features.table.assign(**sensitive, **{_LABEL: labels})
+        if sample_weight is not None:
+            data["weight"], table[_WEIGHT] = self._weight(), _weights_of(sample_weight, len(labels))
         job = {
-            "data": {"label": _LABEL, "classes": declared.tolist(), "columns": columns},
+            "data": data,
             "privacy": {"epsilon": float(self.epsilon), "delta": float(self.delta)},
             "constraints": self._constraints(list(sensitive)),
             "model": {} if self.model is None else self.model,
@@ -137,7 +155,6 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         leaks = self._leaks(features.read_from_data, has_groups=bool(sensitive))
         for leak in leaks:
             warnings.warn(leak, PrivacyWarning, stacklevel=2)
-        table = features.table.assign(**sensitive, **{_LABEL: labels})
         self.run_ = fit(job, table, seed=seed, device=self.device)
         if leaks:
             self.run_.report |= {"conditional": True, "conditions": [_CONDITION]}
@@ -194,6 +211,15 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
+
+    def _weight(self) -> Weight:
+        """Return the job's `data.weight`. Its `max` is never read from the weights themselves."""
+        if self.max_weight is None:
+            raise UserError(
+                "sample_weight needs max_weight, a public bound on the weights, as in "
+                "RaCOClassifier(max_weight=10)"
+            )
+        return Weight.checked({"column": _WEIGHT, "max": self.max_weight}, "max_weight")
 
     def _leaks(self, of_features: Sequence[str], has_groups: bool) -> list[str]:
         """Return a warning for each setting that was read from the data, even in part."""
@@ -258,6 +284,23 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Return the constraints, turning each name into a dict with `sensitive` and `bound`."""
         terms = {"by": sensitive, "bound": float(self.bound)}
         return [{"kind": c, **terms} if isinstance(c, str) else c for c in self._listed()]
+
+
+def _weights_of(given: ArrayLike, rows: int) -> Floats:
+    """Return `sample_weight` as one finite number for each row, none of which is negative."""
+    given = np.full(rows, given) if np.isscalar(given) else given
+    weights: Floats = check_array(
+        given,
+        ensure_2d=False,
+        dtype=np.float64,
+        ensure_non_negative=True,
+        input_name="sample_weight",
+    )
+    if weights.shape != (rows,):
+        raise UserError(f"sample_weight has the shape {weights.shape}, but there are {rows:,} rows")
+    if not weights.any():
+        raise UserError("every sample_weight is zero; at least one row needs a positive weight")
+    return weights
 
 
 def _name_of(column: object) -> str:

@@ -191,7 +191,7 @@ def _smallest_rate(result: Estimate, inequality: int) -> int:
 def _smallest_group(result: Estimate, inequality: int) -> str:
     """Describe the group with the fewest records in one of a constraint's inequalities."""
     index = _smallest_rate(result, inequality)
-    rate, size = result.constraint.rates[index], result.rates.sizes[index]
+    rate, size = result.constraint.rates[index], result.rates.records[index]
     return f"{rate.group}, whose {rate.what} is based on about {size:,.0f} records"
 
 

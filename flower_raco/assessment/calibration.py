@@ -155,16 +155,19 @@ def stated_at(calibration: Calibration | None, index: int, scores: Floats) -> Fl
     return np.asarray(scipy.special.expit(scores))
 
 
-def calibration_error(probabilities: Floats, is_positive: Mask) -> float:
+def calibration_error(
+    probabilities: Floats, is_positive: Mask, weights: Floats | None = None
+) -> float:
     """Return the expected calibration error over ten equal-sized bins, averaged over the classes.
 
     Args:
         probabilities: The calibrated probabilities, as (classes, rows).
         is_positive: Whether each row has each class as its label, in the same shape.
+        weights: Each row's weight within its bin. By default, all are equal.
     """
-    gaps = 0.0
+    gaps, relative = 0.0, 1.0 if weights is None else weights / weights.mean()
     for predicted, actual in zip(probabilities, is_positive, strict=True):
-        errors = (predicted - actual)[np.argsort(predicted, kind="stable")]
+        errors = (relative * (predicted - actual))[np.argsort(predicted, kind="stable")]
         gaps += sum(abs(tenth.sum()) for tenth in np.array_split(errors, _ERROR_BINS))
     return gaps / probabilities.size
 
@@ -199,16 +202,25 @@ def calibrated(
     unit = row_weight(schema.person)
     evidence = evidence_of(released, sigma, edges, outcomes)
     values = schema.classes[-schema.outputs :]
-    curves = _fit_curves(evidence, is_penalised, moments)
+    if schema.weight and outcomes and not sigma:
+        # Without noise a weight stands for repeats of its row, as it does in training.
+        repeated = evidence_of(released, sigma, edges, outcomes, 1 / schema.weight.repeats)
+        effective = 1 / (schema.weight.repeats * outcomes.unit)
+        fitted = _fit_curves(repeated, is_penalised, moments)
+        curves = [each._replace(rows=effective * each.rows) for each in fitted]
+    else:
+        curves = _fit_curves(evidence, is_penalised, moments)
     classes = [
-        curve.stored(value, counts, unit)
-        for value, counts, curve in zip(values, released, curves, strict=True)
+        curve.stored(value, own.counts, unit)
+        for value, own, curve in zip(values, evidence, curves, strict=True)
     ]
     auc = released_auc(evidence, widening, [curve.clustered_counts(edges) for curve in curves])
-    return _calibration(classes, edges, sigma / unit, is_penalised), auc
+    return _calibration(classes, edges, evidence[0].sigma / unit, is_penalised), auc
 
 
-def exact_counts(logits: Floats, labels: Ints, edges: Floats) -> Floats:
+def exact_counts(
+    logits: Floats, labels: Ints, edges: Floats, weights: Floats | None = None
+) -> Floats:
     """Return the counts of negative and positive rows per bin of score, as (classes, 2, bins).
 
     The counts have no noise, and so are not private.
@@ -217,10 +229,11 @@ def exact_counts(logits: Floats, labels: Ints, edges: Floats) -> Floats:
         logits: The model's outputs, as (outputs, rows).
         labels: Each row's class index.
         edges: The scores between the bins.
+        weights: How many rows each row counts as. By default, one.
     """
     scores = scores_of(logits)
     bins = np.searchsorted(edges, scores) + BINS * positives_of(labels, len(scores))
-    counts = [np.bincount(each, minlength=2 * BINS) for each in bins]
+    counts = [np.bincount(each, weights, 2 * BINS) for each in bins]
     return np.array(counts, float).reshape(len(scores), 2, -1)
 
 

@@ -73,7 +73,8 @@ def drift_between(
     Returns:
         The change in each share, and whether any has shifted.
     """
-    records = np.inf if has_sampling_error else max(training.records or 0, 1)
+    counted = training.weights.effective_records if training.weights else training.records
+    records = np.inf if has_sampling_error else max(counted or 0, 1)
     earlier = dict(_shares(training))
     pairs = [
         _Pair(*key, _from_interval(earlier[key], records), _from_interval(share))

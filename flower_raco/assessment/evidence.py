@@ -166,6 +166,19 @@ class Outcomes(NamedTuple):
             strata = strata[partition.codes(self.group[0]) == self.group[1]]
         return partition, strata, self.histogram.within(partition.span.start + strata)
 
+    @property
+    def unit(self) -> float:
+        """The weighted count that stands for one row in a histogram of scores. 1 without weights.
+
+        Each label's rows have their own effective number, so this is the largest of their units.
+        """
+        partition, strata, counts = self.own_counts()
+        if not counts.weighting:
+            return 1.0
+        labels = partition.codes(partition.label)[strata]
+        of_label = np.unique(labels)[:, None, None] == labels[:, None] + np.zeros_like(counts.mass)
+        return float(counts.weighting.units_of(of_label.astype(np.float64)).max()) or 1.0
+
 
 class Totals(NamedTuple):
     """Separately released noisy sums that are linear in the counts of a class's score histogram.
@@ -264,9 +277,15 @@ class Evidence:
 
 
 def evidence_of(
-    released: Floats, sigma: float, edges: Floats, outcomes: Outcomes | None
+    released: Floats,
+    sigma: float,
+    edges: Floats,
+    outcomes: Outcomes | None,
+    unit: float | None = None,
 ) -> list[Evidence]:
     """Return each class's noisy score histogram, with its confusion counts if those are given.
+
+    Weighted counts are converted to effective numbers of rows, whose variance equals their mean.
 
     Args:
         released: The noisy counts of negative and of positive rows, as (classes, 2, bins). A binary
@@ -274,12 +293,15 @@ def evidence_of(
         sigma: The standard deviation of the noise in a count.
         edges: The scores between the bins.
         outcomes: The same evaluation's counts by label and prediction, if it has them.
+        unit: The weighted count that stands for one row, in place of `outcomes.unit`.
     """
     if outcomes is None:
         return [Evidence(counts, sigma, edges) for counts in released]
     schema, evidence = outcomes.strata.schema, []
+    unit = unit or outcomes.unit
+    released, sigma = released / unit, sigma / unit
     for index, counts in enumerate(released, len(schema.classes) - len(released)):
-        totals = _confusion(outcomes, index, edges)
+        totals = _confusion(outcomes, index, edges, unit)
         if schema.person:
             totals = _class_share_only(totals, rows=max(counts.sum(), sigma * counts.size**0.5))
         elif schema.external:
@@ -307,12 +329,13 @@ def pooled(classes: Sequence[Evidence]) -> Evidence:
     return Evidence(counts, first.sigma * len(classes) ** 0.5, first.edges, totals)
 
 
-def _confusion(outcomes: Outcomes, index: int, edges: Floats) -> Totals:
+def _confusion(outcomes: Outcomes, index: int, edges: Floats, unit: float) -> Totals:
     """Return a class's true negatives, false positives, false negatives and true positives."""
     partition, strata, counts = outcomes.own_counts()
     merged = counts.merged(partition.codes(partition.label)[strata] != index)
     is_class = np.arange(len(partition.classes)) == index
-    tables = np.kron(np.eye(2), [~is_class, is_class]).reshape(4, 2, -1) / partition.weight
+    tables = np.kron(np.eye(2), [~is_class, is_class]).reshape(4, 2, -1)
+    tables = tables / (partition.weight * unit)
     errors = merged.errors(tables)
     predicted, std = _share_predicted(len(partition.classes), bin_centres(edges))
     return Totals(

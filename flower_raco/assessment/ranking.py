@@ -60,22 +60,26 @@ An AUC depends on two rates: those of true and of false positives.
 _NEARLY_ZERO = 1e-6
 
 
-def exact_auc(scores: Floats, is_positive: Mask) -> Estimated:
+def exact_auc(scores: Floats, is_positive: Mask, weights: Floats | None = None) -> Estimated:
     """Return the mean one-against-the-rest AUC over the classes with both positives and negatives.
 
     Args:
         scores: Each row's score for each class, as (classes, rows).
         is_positive: Whether each row has each class as its label, in the same shape.
+        weights: Each row's positive weight. By default, all are equal.
     """
-    aucs = []
+    aucs, weights = [], np.ones(scores.shape[1]) if weights is None else weights
     for class_scores, positive in zip(scores, is_positive, strict=True):
         if positive.all() or not positive.any():
             continue
         values, ranks = np.unique(class_scores, return_inverse=True)
-        counts = np.array(
-            [np.bincount(ranks, m, len(values)) for m in (~positive, positive)], float
+        counts, squares = (
+            np.array(
+                [np.bincount(ranks, m * each, len(values)) for m in (~positive, positive)], float
+            )
+            for each in (weights, weights**2)
         )
-        value, margin = float(_auc(counts)), z_score(1) * _sampling_error(counts)
+        value, margin = float(_auc(counts)), z_score(1) * _sampling_error(counts, squares)
         aucs.append(_Auc(value, value - margin, value + margin))
     return _mean(aucs)
 
@@ -185,11 +189,16 @@ def _auc(counts: Floats) -> Floats:
     return auc
 
 
-def _sampling_error(counts: Floats) -> float:
-    """Compute DeLong's standard error of the AUC, from counts as (2, bins)."""
+def _sampling_error(counts: Floats, squares: Floats | None = None) -> float:
+    """Compute DeLong's standard error of the AUC, from counts as (2, bins).
+
+    If the counts are sums of weights, `squares` has the sums of their squares.
+    """
     shares = _shares(counts)
     below = shares.cumsum(axis=1) - shares / 2
     influence = np.stack([1 - below[1], below[0]]) - _auc(counts)
+    if squares is not None:
+        return float(np.sqrt((np.vecdot(squares, influence**2) / counts.sum(axis=1) ** 2).sum()))
     return float(np.sqrt((np.vecdot(shares, influence**2) / counts.sum(axis=1).clip(min=1)).sum()))
 
 

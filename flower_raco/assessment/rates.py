@@ -14,6 +14,7 @@ from flower_raco.assessment.results import (
     GroupRate,
     GroupResult,
     Json,
+    WeightSummary,
 )
 from flower_raco.constraints.algebra import Inequalities, Rate, Rates
 from flower_raco.constraints.estimate import Estimate, RateIntervals, rate_intervals, z_score
@@ -22,6 +23,7 @@ from flower_raco.constraints.undeclared import estimate_all
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import Partition, Strata
+from flower_raco.core.spec.weight import Weight
 
 _UNKNOWN = Estimated(estimate=None, interval=None)
 
@@ -43,8 +45,12 @@ def assess(
     correct = rate_intervals(Rates([(partition.correct, partition.everyone)]), counts, z_score(1))
     accuracy = _estimated(correct, 0)
     classes = [_class_rates(index, partition, counts) for index in range(len(partition.classes))]
+    total, records = (
+        float(each[0]) / partition.weight for each in (correct.sizes, correct.records)
+    )
     fields: Json = {
-        "records": max(round(float(correct.sizes[0]) / partition.weight), 0),
+        "records": max(round(records), 0),
+        **weight_fields(strata.schema.weight, total, counts.unit, records),
         "constraints": [
             _result(e, scope_of(e, histogram, strata.schema, sites)) for e in estimates
         ],
@@ -54,6 +60,7 @@ def assess(
         classes = [each.model_copy(update=unknown) for each in classes]
         return Assessment(**fields, accuracy=_UNKNOWN, classes=classes, warnings=[])
     confusion = partition.confusion(histogram.mass) / partition.weight
+    confusion *= records / total if counts.weighting and min(records, total) > 0 else 1
     return Assessment(
         **fields,
         accuracy=accuracy,
@@ -61,6 +68,21 @@ def assess(
         warnings=warnings_about(accuracy, classes),
         confusion=confusion.round().clip(min=0).astype(int).tolist(),
     )
+
+
+def weight_fields(weight: Weight | None, total: float, unit: float, records: float) -> Json:
+    """Return an assessment's field `weights`, or no field if the job has no weights.
+
+    Args:
+        weight: The job's `data.weight`.
+        total: The sum of the records' scaled weights.
+        unit: The sum of their squares, divided by `total`.
+        records: The number of records.
+    """
+    if not weight:
+        return {}
+    effective = max(round(min(total / unit, records)), 0)
+    return {"weights": WeightSummary(total=max(total, 0) * weight.max, effective_records=effective)}
 
 
 def assess_group(
@@ -85,7 +107,7 @@ def assess_group(
     return GroupResult(
         column=column,
         group=str(categories[index]) if index < len(categories) else None,
-        records=max(round(float(rates.sizes[1])), 0),
+        records=max(round(float(rates.records[1])), 0),
         share=_estimated(rates, 0),
         **({"accuracy": _estimated(rates, 1)} if with_accuracy else {}),
     )
@@ -128,7 +150,7 @@ def _result(estimate: Estimate, scope: Json) -> ConstraintResult:
     constraint, rates = estimate.constraint, estimate.rates
 
     def group_rate(index: int, rate: Rate) -> GroupRate:
-        size = max(round(float(rates.sizes[index])), 0)
+        size = max(round(float(rates.records[index])), 0)
         return GroupRate(
             rate=rate.what, group=rate.group, size=size, **_estimated(rates, index).given
         )
@@ -147,19 +169,23 @@ def _result(estimate: Estimate, scope: Json) -> ConstraintResult:
     )
 
 
-def from_predictions(predicted: Floats, actual: Floats, weights: Floats) -> Assessment:
+def from_predictions(
+    predicted: Floats, actual: Floats, weights: Floats, squares: Floats | None = None
+) -> Assessment:
     """Return the exact RMSE and R squared, with sampling intervals by the delta method.
 
     Args:
         predicted: The model's prediction for each row.
         actual: Each row's label.
         weights: Each row's weight, so that a person with several rows counts once.
+        squares: What each row adds to the sampling variance of the total weight. It differs from
+            `weights`, the default, only if the job has `data.weight`.
     """
-    total = weights.sum()
+    total, variances = weights.sum(), weights if squares is None else squares
 
     def mean_and_margin(values: Floats) -> tuple[float, float]:
         mean = weights @ values / total
-        return float(mean), z_score(1) * math.sqrt(weights @ (values - mean) ** 2) / total
+        return float(mean), z_score(1) * math.sqrt(variances @ (values - mean) ** 2) / total
 
     errors, spreads = (predicted - actual) ** 2, (actual - mean_and_margin(actual)[0]) ** 2
     mse, margin = mean_and_margin(errors)

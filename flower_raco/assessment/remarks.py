@@ -48,6 +48,7 @@ def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: in
         `figure_with_left_out`.
     """
     unit = "people, each once however many rows they have," if schema.person else "rows"
+    unit += f" by their weight in “{schema.weight.column}”," if schema.weight else ""
     segments = phrase_for([name for name in estimate.constraint.scope.within if name != SITE])
     scope = f"counting {unit} {_describe_classes(estimate)}{segments}"
     scope += _describe_sites(estimate, sites)
@@ -93,7 +94,7 @@ def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | Non
     counts, rows = histogram.within(constraint.partition.span), scope.undeclared[1]
     if scope.within and constraint.is_undeclared.any():  # Some segments do count such rows.
         rows = np.logical_or.reduce([rate.among for rate in estimate.left_out])
-    if np.abs(counts.mass[rows]).sum() < _NO_ROWS:
+    if np.abs(counts.mass[rows]).sum() < _NO_ROWS * counts.unit:
         return None
     rate = Rates([(rows, constraint.partition.everyone)])
     share = rate_intervals(rate, counts, z_score(1))
@@ -120,7 +121,7 @@ def _describe_segment_with_most_left_out(
     partly = {
         name: (rows, members)
         for name, (rows, members) in events.items()
-        if (rows != members).any() and np.abs(counts.mass[rows]).sum() >= _NO_ROWS
+        if (rows != members).any() and np.abs(counts.mass[rows]).sum() >= _NO_ROWS * counts.unit
     }
     if not partly:
         return ""

@@ -277,11 +277,22 @@ class Drift(ReportModel):
     """Each share that both runs measured. The intervals of all the changes hold together."""
 
 
+class WeightSummary(ReportModel):
+    """The weights of the records on which a model was measured, if the job has `data.weight`."""
+
+    total: float
+    """The sum of the weights, after each was clamped to its `max`."""
+    effective_records: int
+    """The sum of the weights, squared, over the sum of their squares. Under noise it errs low."""
+
+
 class Assessment(Quality):
     """One model's metrics on one set of records, and whether it meets each constraint there."""
 
     records: Annotated[int, Field(ge=0, le=2**63)] | None
     """The number of records (or people), which is noisy in a private run. None if unknown."""
+    weights: WeightSummary | None = None
+    """The total weight and the effective number of the measured records, if they are weighted."""
     constraints: list[ConstraintResult]
     """The result for each of the job's constraints, in the job's order."""
     classes: list[ClassRates] = Field(default_factory=list)
@@ -289,7 +300,10 @@ class Assessment(Quality):
     warnings: list[str]
     """Sentences that warn of a model that may be of little use."""
     confusion: list[list[int]] | None = None
-    """The confusion matrix, with a row per label and a column per predicted class."""
+    """The confusion matrix, with a row per label and a column per predicted class.
+
+    Weighted counts are scaled to add up to the number of records.
+    """
     calibration: Calibration | None = None
     """The curves that turn scores into calibrated probabilities."""
     probability_bins: list[ProbabilityBin] = Field(default_factory=list)

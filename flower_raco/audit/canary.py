@@ -19,6 +19,8 @@ from flower_raco.inspection.embedding import OwnerEmbedder
 
 _ROWS_OF_A_PERSON = 8
 """Enough rows for one person to reach the largest total weight in every sum, even `Scores`."""
+_HEAVY = 1_000
+"""The canaries' weight, as a multiple of the job's `max`."""
 _TINY = 1e-6
 _SPARE_PEOPLE = 30
 """Extra person numbers that `in_split_of` tries, so that enough land in the wanted split."""
@@ -35,6 +37,8 @@ def canaries(schema: Schema, people: int) -> Records:
     # Every category gives the same norm, so where two entries read one column, the number wins.
     entries = sorted(schema.columns.items(), key=lambda entry: not entry[1].categories)
     cells |= {column.reads(name): column.extreme for name, column in entries}
+    if schema.weight:  # Far past the bound, to show that a site clamps it.
+        cells[schema.weight.column] = _HEAVY * schema.weight.max
     if schema.external:  # A score of 1 lies at the very end of its bin.
         cells |= dict.fromkeys(schema.external.columns, cells[schema.label])
         cells |= {name: float(not index) for index, name in enumerate(schema.external.scores)}
@@ -58,7 +62,7 @@ def only_the_last(records: Records) -> Records:
     """
     last = records.of_people(np.arange(records.headcount) == records.headcount - 1)
     people = last.people + records.headcount - 1
-    return Records(last.inputs, last.labels, last.codes, people, last.targets)
+    return replace(last, people=people)
 
 
 def in_split_of(release: Release, plan: Plan, records: Records, training: str) -> Records:

@@ -36,7 +36,8 @@ class RateIntervals:
         values: The estimate of each rate.
         low: The lower end of each interval.
         high: The upper end of each interval.
-        sizes: The estimated number of records in each denominator.
+        sizes: The estimated count in each denominator.
+        records: The number of records behind each of `sizes`, which differs only with weights.
         known: Whether each denominator is clearly above zero. If not, the interval is [0, 1].
         correlation: The correlation matrix of the rates' errors.
     """
@@ -45,6 +46,7 @@ class RateIntervals:
     low: Floats
     high: Floats
     sizes: Floats
+    records: Floats
     known: Mask
     correlation: Floats
 
@@ -163,7 +165,7 @@ def rate_intervals(rates: Rates, histogram: Histogram, z: float) -> RateInterval
     top, sizes = histogram.total(rates.of), histogram.total(rates.among)
     a, b, c = histogram.variance(rates.of, rates.among)
     square, cross = sizes**2 - z**2 * c, top * sizes - z**2 * b
-    known = (sizes > _MIN_SIZE) & (square > 0)
+    known = (sizes > _MIN_SIZE * histogram.unit) & (square > 0)
     square = np.where(known, square, 1.0)
     half = np.sqrt(np.maximum(cross**2 - square * (top**2 - z**2 * a), 0))
     values = rates.values(histogram.mass)
@@ -174,7 +176,8 @@ def rate_intervals(rates: Rates, histogram: Histogram, z: float) -> RateInterval
     errors /= np.maximum(np.linalg.norm(errors, axis=1, keepdims=True), 1e-300)
     correlation = errors @ errors.T
     np.fill_diagonal(correlation, 1.0)
-    return RateIntervals(values, low, high, sizes, known, correlation)
+    records = rates.sizes(histogram.records)
+    return RateIntervals(values, low, high, sizes, records, known, correlation)
 
 
 def _tightest_limit(constraint: Inequalities, excess: Callable[[float], Floats]) -> float:

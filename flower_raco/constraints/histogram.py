@@ -10,11 +10,12 @@ widening the sampling error in proportion to the fit.
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from flower_raco.constraints.weighting import Weighting
 from flower_raco.core.base.arrays import Floats, Ints, Mask
 
 _WIDENING_WITH_LABELS = 1.5
@@ -80,11 +81,27 @@ class Histogram(ABC):
 
     Attributes:
         mass: The counts, with shape (strata, classes). Noise can make them negative.
+        weighting: The sums over the records' weights, if the counts are weighted by `data.weight`.
         is_sample: Whether the error includes that of sampling the records from a population.
     """
 
     mass: Floats
+    weighting: Weighting | None = field(default=None, kw_only=True)
     is_sample: ClassVar[bool] = True
+
+    @property
+    def records(self) -> Floats:
+        """The number of records behind each count. Without weights, that is the count itself.
+
+        If the weights' sums are not split by prediction, it is the effective number.
+        """
+        is_known = self.weighting and self.weighting.records.shape == self.mass.shape
+        return self.weighting.records if self.weighting and is_known else self.mass / self.unit
+
+    @property
+    def unit(self) -> float:
+        """What a typical record adds to a count, as `Weighting` defines it. 1 without weights."""
+        return self.weighting.unit if self.weighting else 1.0
 
     @abstractmethod
     def within(self, span: slice | Ints) -> "Histogram":
@@ -136,6 +153,14 @@ class Histogram(ABC):
             tables: The coefficients of each sum.
         """
         return np.tensordot(tables, self.mass, 2)
+
+    def _weighting_within(self, span: slice | Ints) -> Weighting | None:
+        """Return the `weighting` for the result of `within`."""
+        return self.weighting and self.weighting.within(span)
+
+    def _merged_weighting(self, chosen: Mask) -> Weighting | None:
+        """Return the `weighting` for the result of `merged`."""
+        return self.weighting and self.weighting.merged(chosen)
 
 
 class HitsNoise(NamedTuple):
@@ -202,6 +227,20 @@ class NoisyHistogram(Histogram):
         mass = _centre(centred) + sizes[:, None] / centred.shape[1]
         return cls(mass, centred_sigma, size_sigma, fit)
 
+    def with_weights(self, spread: Floats | None, sigma: float) -> "NoisyHistogram":
+        """Return a copy that knows the spread of the records' weights, if they have any.
+
+        The copy's `fit` is that of the effective number of records, and not of their total weight.
+
+        Args:
+            spread: The statistic `weight_spread` for the same records, or None without weights.
+            sigma: The standard deviation of the noise in `spread`.
+        """
+        if spread is None:
+            return self
+        weighted = replace(self, weighting=Weighting.released(self.mass, spread, sigma))
+        return replace(weighted, fit=self.fit * math.sqrt(weighted.unit))
+
     def with_hits(self, released: Floats, noise: HitsNoise) -> "NoisyHistogram":
         """Return a copy whose correct predictions come from the less noisy statistic `hits`.
 
@@ -217,7 +256,8 @@ class NoisyHistogram(Histogram):
         return replace(self, mass=self.mass + gained[:, None] * shares, hits=noise)
 
     def within(self, span: slice | Ints) -> "NoisyHistogram":
-        return replace(self, mass=self.mass[span], hits=self.hits and self.hits.of(span))
+        hits, weighting = self.hits and self.hits.of(span), self._weighting_within(span)
+        return replace(self, mass=self.mass[span], hits=hits, weighting=weighting)
 
     def merged(self, chosen: Mask) -> "NoisyHistogram":
         both = np.array([chosen, ~chosen], np.float64)
@@ -225,10 +265,11 @@ class NoisyHistogram(Histogram):
         # interchangeable in one label's rates.
         hits = self.hits and self.hits.of(both.argmax(axis=1))
         merged_count = both.sum(axis=1, keepdims=True)
-        return replace(self, mass=both @ self.mass, merged_count=merged_count, hits=hits)
+        mass, weighting = both @ self.mass, self._merged_weighting(chosen)
+        return replace(self, mass=mass, merged_count=merged_count, hits=hits, weighting=weighting)
 
     def of_population(self, reads_label: bool) -> "Histogram":
-        return NoisySample(self.mass, self, widening_for(self.fit, reads_label))
+        return NoisySample.of(self, widening_for(self.fit, reads_label))
 
     def errors(self, tables: Floats) -> Floats:
         tables = tables * np.sqrt(self.merged_count)
@@ -289,12 +330,16 @@ class FittedHistogram(NoisyHistogram):
 
     def within(self, span: slice | Ints) -> "FittedHistogram":
         aside = self.aside._replace(hits=self.aside.hits and self.aside.hits.of(span))
-        return replace(self, mass=self.mass[span], aside=aside)
+        return replace(
+            self, mass=self.mass[span], aside=aside, weighting=self._weighting_within(span)
+        )
 
     def of_population(self, reads_label: bool) -> "Histogram":
         share, centred_sigma, size_sigma, fit, hits = self.aside
         mass = share / (1 - share) * self.mass
-        expected = NoisyHistogram(mass, centred_sigma, size_sigma, fit, hits=hits)
+        expected = NoisyHistogram(
+            mass, centred_sigma, size_sigma, fit, hits=hits, weighting=self.weighting
+        )
         return expected.of_population(reads_label)
 
 
@@ -303,16 +348,21 @@ class SampledHistogram(Histogram):
     """Exact counts of a random sample from a population. The only error is sampling error."""
 
     def within(self, span: slice | Ints) -> "SampledHistogram":
-        return SampledHistogram(self.mass[span])
+        return SampledHistogram(self.mass[span], weighting=self._weighting_within(span))
 
     def merged(self, chosen: Mask) -> "SampledHistogram":
-        return SampledHistogram(np.array([chosen, ~chosen], np.float64) @ self.mass)
+        mass = np.array([chosen, ~chosen], np.float64) @ self.mass
+        return SampledHistogram(mass, weighting=self._merged_weighting(chosen))
 
     def errors(self, tables: Floats) -> Floats:
-        return (tables * np.sqrt(self.mass)).reshape(len(tables), -1)
+        variances = self.mass * self.weighting.units if self.weighting else self.mass
+        return (tables * np.sqrt(variances)).reshape(len(tables), -1)
 
     def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
         size = self.total(among)  # The binomial size * r * (1 - r), as in Wilson's interval.
+        if self.weighting:
+            rates = np.divide(self.total(of), size, out=np.zeros_like(size), where=size > 0)
+            size = size * self.weighting.units_of_rates(of, among, rates)
         return np.zeros_like(size), -size / 2, -size
 
 
@@ -328,17 +378,28 @@ class NoisySample(Histogram):
     released: NoisyHistogram
     widening: float
 
+    @classmethod
+    def of(cls, released: NoisyHistogram, widening: float) -> "NoisySample":
+        """Return released counts with their sampling error added.
+
+        Args:
+            released: The counts, with the privacy noise as their only error.
+            widening: The factor on the sampling error that allows for overfitting.
+        """
+        return cls(released.mass, released, widening, weighting=released.weighting)
+
     @property
     def _sample(self) -> SampledHistogram:
         """A histogram whose error is the widened sampling error alone."""
-        return SampledHistogram(self.widening**2 * np.maximum(self.mass, 0))
+        return SampledHistogram(
+            self.widening**2 * np.maximum(self.mass, 0), weighting=self.weighting
+        )
 
     def within(self, span: slice | Ints) -> "NoisySample":
-        return NoisySample(self.mass[span], self.released.within(span), self.widening)
+        return NoisySample.of(self.released.within(span), self.widening)
 
     def merged(self, chosen: Mask) -> "NoisySample":
-        released = self.released.merged(chosen)
-        return NoisySample(released.mass, released, self.widening)
+        return NoisySample.of(self.released.merged(chosen), self.widening)
 
     def errors(self, tables: Floats) -> Floats:
         return np.hstack([self.released.errors(tables), self._sample.errors(tables)])

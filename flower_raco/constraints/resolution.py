@@ -60,7 +60,8 @@ def standard_errors(constraint: Inequalities, evaluation: Histogram) -> Floats:
     """
     part = constraint.own_part(evaluation)
     values = constraint.values(part.mass)
-    errors = part.errors(constraint.slopes(values, np.maximum(constraint.sizes(part.mass), 1e-3)))
+    sizes = np.maximum(constraint.sizes(part.mass), 1e-3 * part.unit)
+    errors = part.errors(constraint.slopes(values, sizes))
     linear_errors = constraint.linear(constraint.bound)[0] @ errors
     return np.asarray(np.linalg.norm(linear_errors, axis=1) / constraint.divisors(values))
 
@@ -90,7 +91,8 @@ def _optimism(constraint: Inequalities, evaluation: NoisyHistogram) -> Floats | 
     """
     if not (constraint.on_population and isinstance(evaluation, FittedHistogram)):
         return 0.0
-    sampling = standard_errors(constraint, SampledHistogram(evaluation.mass.clip(min=0)))
+    sample = SampledHistogram(evaluation.mass.clip(min=0), weighting=evaluation.weighting)
+    sampling = standard_errors(constraint, sample)
     expected = optimism_for(evaluation.fit, constraint.reads_label) * sampling
     return np.minimum(expected, _MAX_OPTIMISM * max_margin(constraint))
 

@@ -48,7 +48,7 @@ def possibly_empty(constraint: Inequalities, histogram: Histogram) -> Mask:
         return constraint.is_undeclared
     part = histogram.within(constraint.partition.span)
     noise = 0.0 if part.is_sample else np.linalg.norm(part.errors(constraint.among), axis=1)
-    may_be_empty = part.total(constraint.among) <= _EXISTENCE_DEVIATIONS * noise + 1e-3
+    may_be_empty = part.total(constraint.among) <= _EXISTENCE_DEVIATIONS * noise + 1e-3 * part.unit
     return constraint.is_undeclared & may_be_empty
 
 

@@ -37,6 +37,7 @@ from flower_raco.inspection.numbers import NumberChecks
 from flower_raco.inspection.outputs import check_outputs
 from flower_raco.inspection.reading import as_owners_table, flaw_warnings, read_table
 from flower_raco.inspection.totals import total_rows
+from flower_raco.inspection.weights import check_weights
 
 MAX_KEPT = 2_000_000_000
 """The most features that a site may store over all its encoded rows. They take up to 40 GB."""
@@ -138,6 +139,7 @@ def inspect(parsed: ParsedTable) -> Iterator[Finding]:
         first = featureless.argmax() + 1
         yield Finding(f"{rows_in_words(featureless)} have no usable feature, such as row {first}")
     yield from check_outputs(parsed)
+    yield from check_weights(parsed)
     yield from total_rows(parsed)
     if schema.label in table:
         yield from (_check_targets if schema.range else _check_classes)(table[schema.label], parsed)

@@ -267,6 +267,15 @@ class NumberChecks:
                 "knowledge or from `describe`"
             )
 
+    def of_weights(self, largest: float) -> Iterator[Finding]:
+        """Yield problems with weights that do not parse or are ambiguous.
+
+        Args:
+            largest: The `max` of the job's weights.
+        """
+        yield from self._unreadable(NumberColumn)
+        yield from filter(None, [self._ambiguous_separator(0, largest)])
+
     def in_bands(self, bands: Bands) -> Iterator[Finding]:
         """Yield problems with values that do not parse, are ambiguous or are below every bin.
 

@@ -91,13 +91,13 @@ def partly_labelled_warning(variables: Mapping[str, Variable]) -> str | None:
 
 
 def _entries(schema: Schema) -> Iterator[tuple[str, Column]]:
-    """Yield each column that a job reads, with its entry. The label and the person get one too."""
+    """Yield each column that a job reads, with its entry. The label, person and weight too."""
     if schema.bands or schema.range:
         yield schema.label, NumberColumn(min=0, max=1, unit=schema.unit)
     else:
         yield schema.label, CategoryColumn(categories=schema.classes)
-    if schema.person:
-        yield schema.person, NumberColumn(min=0, max=1)
+    for name in filter(None, [schema.person, schema.weight.column if schema.weight else None]):
+        yield name, NumberColumn(min=0, max=1)
     for name, entry in schema.columns.items():
         if not isinstance(entry, PretrainedColumn):
             yield entry.reads(name), entry

@@ -33,6 +33,7 @@ from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.core.statistics.base import Dimensions
 from flower_raco.core.statistics.training import MAX_SLOPES, Slopes
 from flower_raco.job.job import Job
+from flower_raco.job.weight_sums import with_weight_sums
 from flower_raco.strategies.descent.settings import DescentSettings
 from flower_raco.strategies.qop import lifted
 from flower_raco.strategies.qop.lifted import LiftedSettings
@@ -208,6 +209,7 @@ def _stages(
         if not has_split:  # With an evaluation split, these sums are released there instead.
             stages = _with_scores(stages, job.data) if trains else stages
             stages = [_with_site_counts(stage, job, dimensions.strata) for stage in stages]
+        stages = [with_weight_sums(stage, job.data, trains) for stage in stages]
         return [_without_unusable_sums(stage, dimensions) for stage in stages]
 
     stages = calibrate(completed, privacy.epsilon, privacy.delta)
@@ -380,6 +382,7 @@ def _with_split_evaluation(
         evaluation = release(Role.EVALUATION, shares, budget, name="set_aside", set_aside=True)
         stage = _with_site_counts(Stage(releases=(evaluation,)), job, strata, _BY_SITE_ON_SPLIT)
         # A person in the evaluation split may also be in a test file, so both are charged.
+        stage = with_weight_sums(stage, job.data, trains=True)
         return [*_with_spares([stage], losses), *held_out]
 
     training = [stage for stage in stages if stage not in held_out]

@@ -1,5 +1,6 @@
 """The registry of queries, and the coordinator that runs one on the sites."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,9 @@ class QueryCoordinator(Coordinator[Answer]):
         if by is not None:
             self._query_class, self._trials = DescribeByGroup, (name, by)
             self.job = DescribeByGroup.grouped(job, by)
+        if weight := job.data.weight:
+            message = f"{name} counts every record once, and not by its weight in {weight.column!r}"
+            warnings.warn(message, stacklevel=2)
         self.stages = partial(self._query_class.stages, self.job)
 
     def continue_run(self, folder: RunFolder) -> None:

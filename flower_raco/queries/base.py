@@ -98,6 +98,7 @@ class Query(Analysis):
         """Return the copy of the job to send to the sites, without neural network or test files.
 
         Constraints that compare with a warm-start model are dropped, as a query has no such model.
+        So is `data.weight`, as a query counts every record once.
 
         Args:
             job: The job as the user wrote it.
@@ -105,7 +106,13 @@ class Query(Analysis):
         federation = job.federation.model_copy(update={"held_out": False})
         constraints = [each for each in job.constraints if START not in each.columns]
         model = {"indicators": False}  # Each number is one feature, whatever the job's own model.
-        return job.replace(model=model, strategy={}, federation=federation, constraints=constraints)
+        tables = {
+            "model": model,
+            "strategy": {},
+            "federation": federation,
+            "constraints": constraints,
+        }
+        return job.replace(data=job.data.model_copy(update={"weight": None}), **tables)
 
     @classmethod
     @abstractmethod

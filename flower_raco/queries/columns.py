@@ -24,6 +24,8 @@ _ONE_CLASS = {"finite": -np.inf, "infinite": np.inf}
 def readable_columns(schema: Schema) -> dict[str, Column]:
     """Return the columns that a query can read: all but text and images, and a numeric label.
 
+    A query counts every record once. So it reads `data.weight` as one more column of numbers.
+
     Args:
         schema: The job's description of the data.
 
@@ -37,6 +39,8 @@ def readable_columns(schema: Schema) -> dict[str, Column]:
         for name, column in schema.columns.items()
         if column.declared or isinstance(column, NumberColumn)
     }
+    if schema.weight:
+        columns[schema.weight.column] = NumberColumn(min=0, max=schema.weight.max)
     if schema.range:
         ends = dict(zip(("min", "max"), schema.range, strict=True))
         columns[label_column_name(schema)] = NumberColumn.model_validate(
@@ -69,6 +73,7 @@ def with_columns(job: Job, columns: Mapping[str, Column], **tables: Any) -> Job:
     """
     marked = {name: column.model_copy(update={"feature": True}) for name, column in columns.items()}
     data = job.data.as_table() | {"columns": marked, "for_query": True, "additive": False}
+    data.pop("weight", None)
     if job.data.range:
         data |= {"range": None, "bands": _ONE_CLASS}
     return job.replace(data=data, model={}, strategy={}, **tables)

@@ -10,6 +10,7 @@ from flower_raco.constraints.within import phrase_for
 from flower_raco.core.base.errors import listing
 from flower_raco.job.job import Job
 from flower_raco.report.report import Report
+from flower_raco.report.weights import weighting_note
 
 _MODELS = {
     "linear": "A linear model",
@@ -75,6 +76,8 @@ class Brief:
         count = f"About {report.records:,}" if report.records else "The"
         sites = f"{report.sites} sites" if report.sites > 1 else "one site"
         text = f"{count} {report.units} at {sites}: {listing(report.site_names, 10)}."
+        if report.weight:
+            text += f" {weighting_note(report.weight, report.weights)}"
         if report.set_aside:
             share = f"{100 * report.set_aside:g}%"
             text += (

@@ -12,9 +12,11 @@ from flower_raco.core.privacy.accounting import MIN_NOISE_MULTIPLIER
 from flower_raco.core.privacy.mechanisms import MAX_NOISE_MULTIPLIER
 from flower_raco.core.privacy.plan import MAX_ROUNDS, MAX_SITES, Plan, Release, Trust
 from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.weight import Weight
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.job import DescribeRun
 from flower_raco.report.costs import AtSmallDelta, Cost, EarlierRun, Expense, Spent, count_by_kind
+from flower_raco.report.weights import weights_caveat
 from flower_raco.strategies.qop.published import ConditionalPlan
 
 DRAFTED = (
@@ -137,6 +139,8 @@ class Guarantee(ReportModel):
     """How many sites may collude with the coordinator without weakening the guarantee."""
     person: str | None
     """The column that identifies a person, or None if each record is protected on its own."""
+    weight: Weight | None = None
+    """The column that weights the records, and its bound, if the job has `data.weight`."""
     sites: int
     """The number of sites."""
     site_names: list[str] = Field(default_factory=list)
@@ -339,7 +343,8 @@ class Guarantee(ReportModel):
         """Paragraphs on what epsilon assumes, what it is made of, and what it omits."""
         conditions = () if self.epsilon is None else self.conditions
         assumed = [f"This conditional epsilon assumes: {each}" for each in conditions]
-        return [*assumed, *filter(None, [self.supernode_note, self.delta_note, self.breakdown])]
+        notes = self.supernode_note, self.delta_note, self.breakdown, weights_caveat(self.weight)
+        return [*assumed, *filter(None, notes)]
 
     @property
     def coverage_note(self) -> str:
@@ -534,6 +539,7 @@ def guarantee_of(plan: Plan) -> Guarantee:
         **_condition_fields(plan.data) | ({"shows_sites": True} if plan.shows_sites else {}),
         neighbours="add_or_remove",
         person=plan.data.person,
+        **plan.data.model_dump(include={"weight"}),
         exchanges=plan.rounds + 1,
         releases=[_release_terms(plan, release, count) for release, count in plan.releases],
     )

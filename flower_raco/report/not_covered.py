@@ -20,6 +20,10 @@ NOT_COVERED = {
     "from the data, settings chosen by looking at private results other than through the tune "
     "command, and pretrained weights, initial weights or another model's scores that were made "
     "from private data and not given as an earlier run.",
+    "Weights that were fitted to these records": "The guarantee takes each record's weight as "
+    "given. If the weights were computed from these records, as by raking, post-stratification or "
+    "balancing the classes, one record also changes the others' weights. Epsilon does not count "
+    "that, nor a max that was read from the data.",
     "A network, an encoder or a data loader that lets one record affect another": "Networks and "
     "encoders are tested for this on synthetic records, but a test is not a proof.",
     "The published QOP algorithm, unless its conditions hold": "Its report lists the conditions, "

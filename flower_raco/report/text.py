@@ -200,7 +200,10 @@ def evaluation(results: Assessment, name: str) -> Group:
         results: The model's metrics and constraint results, computed without noise.
         name: The data set's name, for the heading.
     """
-    return Group(assessment(f"{name} ({results.records:,} records)", results), "", OUTSIDE)
+    size = f"{results.records:,} records"
+    if results.weights:
+        size += f", weighted; effectively {results.weights.effective_records:,}"
+    return Group(assessment(f"{name} ({size})", results), "", OUTSIDE)
 
 
 def as_string(renderable: RenderableType) -> str:

@@ -14,7 +14,7 @@ from flower_raco.assessment.calibration import (
     scores_of,
 )
 from flower_raco.assessment.ranking import exact_auc
-from flower_raco.assessment.rates import assess_constraints, from_predictions
+from flower_raco.assessment.rates import assess_constraints, from_predictions, weight_fields
 from flower_raco.assessment.remarks import warnings_about
 from flower_raco.assessment.results import (
     Assessment,
@@ -25,6 +25,7 @@ from flower_raco.assessment.results import (
 )
 from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.histogram import SampledHistogram
+from flower_raco.constraints.weighting import Weighting
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.gradients import loss
@@ -79,18 +80,21 @@ def measure(
     if job.data.range:
         return _regression_metrics(job, table_logits, tables)
     labels = np.concatenate([records.labels for records in tables])
-    of_scores = _score_metrics(scores_of(np.hstack(table_logits)), labels, calibration)
+    weights = np.concatenate([each.row_weights for each in tables]) if job.data.weight else None
+    of_scores = _score_metrics(scores_of(np.hstack(table_logits)), labels, calibration, weights)
     rates = _classification_metrics(job, sites, table_logits, tables)
     warnings = warnings_about(rates.accuracy, rates.classes, of_scores["auc"])
     return Assessment(**rates.given | of_scores | {"warnings": warnings})
 
 
-def _score_metrics(scores: Floats, labels: Ints, calibration: Calibration | None) -> Json:
-    """Return the AUC, and the calibration error if there is a calibration. Rows are unweighted."""
+def _score_metrics(
+    scores: Floats, labels: Ints, calibration: Calibration | None, weights: Floats | None
+) -> Json:
+    """Return the AUC, and any calibration's error. These count rows, and not people."""
     is_own = positives_of(labels, len(scores))
-    metrics = {"auc": exact_auc(scores, is_own)}
+    metrics = {"auc": exact_auc(scores, is_own, weights)}
     if calibration:
-        error = calibration_error(scored_probabilities(calibration, scores), is_own)
+        error = calibration_error(scored_probabilities(calibration, scores), is_own, weights)
         metrics["calibration_error"] = Estimated(estimate=error, interval=None)
     return metrics
 
@@ -101,7 +105,20 @@ def _regression_metrics(
     """Return the errors of a regression, whose predictions are clipped to the label's range."""
     predicted = np.hstack(logits)[0].clip(*job.data.span)
     actual = np.concatenate([records.targets_within((-1e50, 1e50)) for records in tables])
-    return from_predictions(predicted, actual, np.concatenate([each.weights for each in tables]))
+    weights, squares, portions = np.hstack([weight_terms(each) for each in tables])
+    errors = from_predictions(predicted, actual, weights, squares).given
+    total, records = weights.sum(), portions.sum()
+    of_weights = weight_fields(job.data.weight, total, squares.sum() / total, records)
+    return Assessment(**errors | of_weights | {"records": round(records)})
+
+
+def weight_terms(records: Records) -> Floats:
+    """Return what each row adds to a `Weighting`'s totals, squares and records, as (3, rows).
+
+    Args:
+        records: The encoded rows.
+    """
+    return np.stack([records.weights, records.weights * records.row_weights, records.portions])
 
 
 def _classification_metrics(
@@ -115,19 +132,21 @@ def _classification_metrics(
         own_sites = tuple(f"of table {number}" for number in range(1, len(tables) + 1))
     strata = Strata(job.data, job.crossings, sites + own_sites)
     table_sites = sites if is_site_by_site else own_sites or [None] * len(tables)
-    counts = np.zeros(strata.shape)
+    sums = np.zeros((3, *strata.shape))
     for records, own, site in zip(tables, logits, table_sites, strict=True):
         located = strata.locate(records.labels, records.codes, site)
-        counts += count_predictions(located, loss.predictions(own), records.weights, strata.shape)
+        predicted, terms = loss.predictions(own), weight_terms(records)
+        sums += [count_predictions(located, predicted, each, strata.shape) for each in terms]
+    counts = SampledHistogram(sums[0], weighting=Weighting.exact(sums) if job.data.weight else None)
     if is_site_by_site:
-        return assess_constraints(job.inequalities(sites), SampledHistogram(counts), strata)
+        return assess_constraints(job.inequalities(sites), counts, strata)
     constraints = [
         each.inequalities(
             replace(strata, absent=frozenset(sites if SITE in each.within else own_sites))
         )
         for each in job.constraints
     ]
-    found = assess_constraints(constraints, SampledHistogram(counts), strata)
+    found = assess_constraints(constraints, counts, strata)
     results = map(partial(_with_unknown_sites, sites), job.constraints, found.constraints)
     return found.model_copy(update={"constraints": list(results)})
 

@@ -121,7 +121,11 @@ class WarmStart:
         """
         report = self.run.typed_report
         share = report.start.share if report.start else 1.0
-        fitted = (report.records or 0) - (report.records_set_aside or 0)
+        fitted: float = (report.records or 0) - (report.records_set_aside or 0)
+        # A sum's noise is relative to the total scaled weight, and not to the number of records.
+        if report.weights and (weight := self.run.job.data.weight):
+            measured = report.records_set_aside or report.records
+            fitted *= report.weights.total / weight.max / max(measured or 0, 1)
         worth = information_in(fitted, report.epsilon) / share
         return WarmStartState(report.multipliers, worth, _bounds(job) != _bounds(self.run.job))
 

@@ -118,12 +118,14 @@ def _in_own_words(site: SiteFile, schema: Schema) -> Schema:
         columns[name] = column.model_copy(
             update={"source": site.own_name(source), "categories": categories}
         )
-    own = {
+    own: dict[str, object] = {
         "label": site.own_name(schema.label),
         "classes": with_spellings(schema.label, schema.classes),
         "person": schema.person and site.own_name(schema.person),
         "columns": columns,
     }
+    if weight := schema.weight:
+        own["weight"] = weight.model_copy(update={"column": site.own_name(weight.column)})
     return site.reading(schema).model_copy(update=own)
 
 

@@ -258,11 +258,13 @@ def effective_parameters_of(plan: Plan) -> int:
 def released_total(plan: Plan, sizes: Floats) -> float:
     """Return an estimate of the number of records from noisy counts. The true number is private.
 
-    The result is at least 1, and at least three standard deviations of one count's noise, so it is
-    safe to divide by.
+    With `data.weight`, it is their total scaled weight. The result is at least one record, and at
+    least three standard deviations of one count's noise, so it is safe to divide by.
 
     Args:
         plan: The run's plan.
         sizes: The noisy number of records in each stratum (combination of label and group).
     """
-    return max(float(sizes.sum()) / sum(plan.strata.weights), 3 * evaluation_noise(plan)[1], 1.0)
+    one_record = 1 / plan.data.weight.repeats if plan.data.weight else 1.0
+    total = float(sizes.sum()) / sum(plan.strata.weights)
+    return max(total, 3 * evaluation_noise(plan)[1], one_record)

@@ -58,6 +58,8 @@ def _why_records_differ(one: Report, other: Report) -> str | None:
         return "have different sites"
     if one.person != other.person:
         return "count different units"
+    if one.weight != other.weight:
+        return "weight the records differently"
     if {one.training, other.training} & {_validated_run(one), _validated_run(other)}:
         return "are a training and its model's validation, which takes its records to be new"
     if one.records is not None and other.records is not None:
@@ -87,8 +89,15 @@ def _noise_in_records(report: Report) -> float:
 
     A least-squares run estimates that number from its evaluation split, with sampling error too.
     """
-    parts = (part for each in report.releases for part in each.parts if part.statistic == "sizes")
-    noise = max((part.total_noise * math.sqrt(part.shape[0]) for part in parts), default=0.0)
+    parts = [part for each in report.releases for part in each.parts]
+
+    def noise_in(*names: str) -> float:
+        own = (part for part in parts if part.statistic in names)
+        return max(
+            (part.total_noise * math.sqrt(math.prod(part.shape)) for part in own), default=0.0
+        )
+
+    noise = math.hypot(noise_in("sizes"), noise_in("weight_spread", "total_weight_spread"))
     noise /= LABEL_WEIGHT
     if report.strategy == "qop":
         return math.hypot(noise, math.sqrt(report.records or 0)) / (report.set_aside or 1)

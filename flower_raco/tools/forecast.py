@@ -193,7 +193,12 @@ def _too_few_rows_warning(job: Job, plan: Plan, rows: int, needed: int) -> str:
 
 
 def _warnings(job: Job, plan: Plan, rows: int | None) -> Iterator[str]:
-    """Yield warnings about overfitting, and about an additive model that is unlikely to help."""
+    """Yield warnings about weights, overfitting, and an additive model that is unlikely to help."""
+    if weight := job.data.weight:
+        yield (
+            f"The numbers of rows and records above are for a weight of {weight.max:g}, the max. "
+            "If the mean weight is a fifth of that, it takes up to five times as many."
+        )
     is_on_population = any(constraint.on == "population" for constraint in job.constraints)
     if is_on_population and not rows and not plan.set_aside:
         yield "The needed group sizes ignore overfitting, which matters with few rows; give --rows."

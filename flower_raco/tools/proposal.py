@@ -92,6 +92,12 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
             yield external.predictions, "a model's predictions", "the label's classes"
     if schema.person:
         yield schema.person, "person", "identifies a person, and never leaves the site"
+    if weight := schema.weight:
+        yield (
+            weight.column,
+            "weight",
+            f"0 to {weight.max:g}; a row without a positive one is left out",
+        )
     for spec in schema.inputs.arrays if schema.inputs else ():
         yield spec.column, "input", f"arrays of shape {list(spec.shape)}"
     groups = {name for group_columns in plan.crossings for name in group_columns}

@@ -30,10 +30,18 @@ from helpers import table
 ROWS = table(20_000)
 X, Y = ROWS[["score", "age"]].assign(male=1.0 * (ROWS["sex"] == "M")), ROWS["y"]
 PUBLIC = {"bounds": ([-4, 18, 0], [4, 80, 1]), "classes": ["no", "yes"], "groups": ["F", "M"]}
+NOISE_DIFFERS = {
+    f"check_sample_weight_equivalence_on_{kind}_data": "repeated rows get less noise than weights"
+    for kind in ("dense", "sparse")
+}
+"""test_weights.py checks the same without noise."""
 
 
 # The checks ask for an accuracy that their few rows allow only at a large epsilon.
-@parametrize_with_checks([RaCOClassifier(epsilon=100.0, strategy={"steps": 8}, random_state=0)])
+@parametrize_with_checks(
+    [RaCOClassifier(epsilon=100.0, max_weight=10, strategy={"steps": 8}, random_state=0)],
+    expected_failed_checks=lambda _: NOISE_DIFFERS,
+)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.integration
 def test_scikit_learns_own_checks(estimator, check):

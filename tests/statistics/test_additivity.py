@@ -65,6 +65,11 @@ KINDS = expanded({"columns": KINDS})["columns"]
 """Special values, units, a list, dates and ranges of codes."""
 WITH_KINDS = {"columns": KINDS, "date_format": "%Y%m%d"}
 PAIRS = {"additive": True, "interactions": 9}
+WEIGHTED = {
+    "columns": {n: c for n, c in TABLE.items() if n != "x5"},
+    "weight": {"column": "x5", "max": 0.9},
+}
+"""Weights that are ordinary, past their max, negative, infinite, blank or unreadable."""
 ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
 GROUPS = {"group": GROUP | {"feature": False}}
 SCORES = {"columns": GROUPS, "external": {"scores": ["x0"], "threshold": 0.3}}
@@ -154,6 +159,10 @@ MODELS = {
     "kinds": ({"classes": [0, 1], **WITH_KINDS, "with_indicators": True}, None, None),
     "kinds, additive": ({"range": [0, 9], **WITH_KINDS, "additive": True}, None, None),
     "query of kinds": ({"classes": [0, 1], **WITH_KINDS, "for_query": True}, None, None),
+    "weighted": ({"classes": [0, 1], **WEIGHTED}, None, None),
+    "weighted people": ({"classes": [0, 1, 2], "person": "id", **WEIGHTED, **PAIRS}, None, None),
+    "weighted regression": ({"range": [0, 9], **WEIGHTED}, None, None),
+    "weighted, layered": ({"classes": [0, 1, 2], **WEIGHTED}, dense, "Layered"),
     "external": ({"classes": [0, 1], **SCORES}, None, None),
     "external, people": ({"classes": [0, 1, "True"], "person": "id", **OUTPUTS}, None, None),
     "external, no labels": ({"classes": [0, 1], "labelled": False, **SCORES}, None, None),
@@ -166,7 +175,7 @@ MODELS = {
     "one by one": ({"classes": [0, 1, 2], **ARRAYS}, branches, "OneByOne"),
 }
 """For each: its schema, what makes its network, and the path that its gradients must take."""
-LABEL_APART = "ten classes", "people", "vectorised"
+LABEL_APART = "ten classes", "people", "vectorised", "weighted people"
 """The models whose plans give the label a partition of its own, in which a record weighs less."""
 QUERY_GROUPS = {"query of people": [], "query of kinds": ["@site"]}
 """The queries whose groups are the label's classes or the sites, and not a column's categories."""
@@ -365,6 +374,10 @@ CASES += [("kinds", "data.xlsx"), ("kinds, additive", "data.csv"), ("query of ki
 CASES += [("kinds, pairs", "data.csv")]
 CASES += [("external", file) for file in ("data.csv", "data.xlsx", "data.parquet")]
 CASES += [("external, people", "frame"), ("external, no labels", "data.csv")]
+CASES += [("weighted", "data.csv"), ("weighted people", "frame")]
+CASES += [("weighted regression", "data.xlsx"), ("weighted, layered", "data.parquet")]
+LINEAR = "two classes", "regression", "query", "pairs", "weighted", "weighted regression"
+"""Linear models that between them can release every statistic."""
 
 
 @pytest.mark.parametrize(("name", "file"), CASES)
@@ -425,7 +438,7 @@ def test_a_list_past_its_cap_reaches_the_bounds_and_no_further(name):
 
 
 def test_no_statistic_is_left_out_and_the_thresholds_are_found():
-    linear = [model_and_plans(name)[1] for name in ("two classes", "regression", "query", "pairs")]
+    linear = [model_and_plans(name)[1] for name in LINEAR]
     assert {statistic for plans in linear for statistic in plans} == set(STATISTICS)
     for name in ("two classes", "ten classes", "layered"):
         assert len(broadcasts(name, "clip_count")) > 2 < len(broadcasts(name, "histogram"))
@@ -448,7 +461,7 @@ class Watched(dict):
 
 def linear_plan_with(statistic):
     """The first linear model that can release a statistic, and the plan in which it does."""
-    found = (model_and_plans(name) for name in ("two classes", "regression", "query", "pairs"))
+    found = (model_and_plans(name) for name in LINEAR)
     return next((model, plans[statistic]) for model, plans in found if statistic in plans)
 
 

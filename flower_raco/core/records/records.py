@@ -62,13 +62,18 @@ class Records:
         """Each row's portion of its person: 1 divided by the number of rows that the person has."""
         return 1 / np.bincount(self.people)[self.people]
 
+    @property
+    def row_weights(self) -> Floats:
+        """Each row's scaled weight, which is 1 if the job has no weights."""
+        return np.ones(len(self)) if self.scaled_weights is None else self.scaled_weights
+
     @cached_property
     def weights(self) -> Floats:
         """Each row's weight in a sum: its portion of its person, times any scaled weight.
 
         A person's total weight is then at most 1, which bounds what the person adds to any sum.
         """
-        return self.portions if self.scaled_weights is None else self.portions * self.scaled_weights
+        return self.portions * self.row_weights
 
     @property
     def headcount(self) -> int:

@@ -255,7 +255,8 @@ def _synthetic(schema: Schema, rows: int, are_identical: bool) -> Records:
         inputs = build_rows(schema, rows, codes, fill, indicators)
     labels = integers(len(schema.classes) if schema.classes and schema.labelled else 1)
     targets = random.uniform(*schema.span, rows) if schema.range else None
-    return Records(inputs, labels, codes, np.arange(rows), targets)
+    scaled = random.uniform(0, 1, rows) if schema.weight else None
+    return Records(inputs, labels, codes, np.arange(rows), targets, scaled_weights=scaled)
 
 
 def _bytes_per_row(plan: Plan) -> int:

@@ -264,7 +264,7 @@ class Schema(Settings):
     def names(self) -> list[str]:
         """The names of all the table columns that a run reads, with any label first."""
         arrays = self.inputs.columns if self.inputs else []
-        others = filter(None, [self.person, self.weight and self.weight.column, *arrays])
+        others = filter(None, [self.person, self.weight.column if self.weight else None, *arrays])
         label = [self.label] if self.labelled else []
         outputs = self.external.columns if self.external else []
         return list(dict.fromkeys([*label, *self.sources.values(), *others, *outputs]))

@@ -17,6 +17,11 @@ class Weight(Settings):
     max: Annotated[Number, Field(ge=1e-9, le=1e12)]
     """The largest weight. A larger one is clamped to it."""
 
+    @property
+    def repeats(self) -> float:
+        """How many repeats of a row a weight of `max` stands for. It is at least 1."""
+        return max(self.max, 1.0)
+
     def scaled(self, given: Floats) -> Floats:
         """Return weights from 0 to 1: each is clamped to [0, `max`], and divided by `max`.
 
@@ -25,4 +30,5 @@ class Weight(Settings):
         Args:
             given: The number in each cell. A weight that is not a finite number becomes 0.
         """
-        return np.where(np.isfinite(given), given, 0.0).clip(0, self.max) / self.max
+        clamped: Floats = np.where(np.isfinite(given), given, 0.0).clip(0, self.max)
+        return clamped / self.max

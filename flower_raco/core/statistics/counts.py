@@ -223,7 +223,8 @@ def _thresholds(rows: MicroBatch) -> list[float]:
 
 def _score_weights(rows: MicroBatch) -> DeviceArray:
     """Return each row's weight in a histogram of scores, or 0 if its logits are not finite."""
-    return rows.predicted_weights.clip(max=row_weight(rows.strata.schema.person))
+    full = row_weight(rows.strata.schema.person) * rows.scaled_weights
+    return rows.xp.minimum(rows.predicted_weights, full)
 
 
 def row_weight(person: str | None) -> float:

@@ -33,6 +33,16 @@ class PlacedRecords:
         self.located = model.place(strata.locate(records.labels, records.codes, site))
 
     @cached_property
+    def portions(self) -> DeviceArray:
+        """Each row's portion of its person."""
+        return self.model.place(self._records.portions)
+
+    @cached_property
+    def scaled_weights(self) -> DeviceArray:
+        """Each row's `data.weight` as a share of its `max`, or 1 if the job has no weights."""
+        return self.model.place(self._records.row_weights)
+
+    @cached_property
     def targets(self) -> DeviceArray:
         """Each row's target for least squares, clamped to the label's range."""
         return self.model.place(self._records.targets_within(self.strata.schema.span))
@@ -91,6 +101,16 @@ class MicroBatch:
         self.xp = namespace(self.weights)
         """The array library of the records: NumPy or torch."""
         self._softmaxes: dict[float, DeviceArray] = {}
+
+    @property
+    def portions(self) -> DeviceArray:
+        """Each row's portion of its person. Times `scaled_weights`, it gives `weights`."""
+        return self._records.portions[self._indices]
+
+    @property
+    def scaled_weights(self) -> DeviceArray:
+        """Each row's `data.weight` as a share of its `max`, or 1 if the job has no weights."""
+        return self._records.scaled_weights[self._indices]
 
     def by_partition(self, weights: DeviceArray) -> DeviceArray:
         """Return the rows' weights times each partition's weight, as (partitions, rows).

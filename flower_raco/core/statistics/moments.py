@@ -58,7 +58,11 @@ class Moments(Statistic):
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
         clipped = rows.features.within(rows.strata.schema.radius)
-        return clipped.scaled(rows.xp.sqrt(rows.weights)).cut(exact.BITS // 2).moments()
+        roots, bits = rows.xp.sqrt(rows.weights), exact.BITS // 2
+        if rows.strata.schema.weight and not rows.is_noised:
+            # Truncating after weighting would set a weighted row apart from its repeats.
+            return clipped.cut(bits).scaled(roots).moments().round()
+        return clipped.scaled(roots).cut(bits).moments()
 
 
 RADIUS = Argument("radius")
@@ -75,8 +79,9 @@ class LiftedMoments(Statistic):
     residual is scaled down by the same factor. A long row then has less weight, but still supports
     the same regression line.
 
-    Rows are not weighted by person, since the sample holds one row of each person. Only the upper
-    triangle is released, since the lower one would repeat the same noise.
+    Rows are not weighted by person, since the sample holds one row of each person. With
+    `data.weight`, z is multiplied by the root of the row's scaled weight, which only shortens it.
+    Only the upper triangle is released, since the lower one would repeat the same noise.
     """
 
     title = "moments of features and residuals"
@@ -98,6 +103,7 @@ class LiftedMoments(Statistic):
         # No feature is above 1, so this floor keeps each coordinate of z within 1 too.
         radius = max(RADIUS.value_in(rows) or rows.strata.schema.radius, feature_norm)
         factors = radius / rows.inputs.rows.lengths().clip(min=radius)
+        factors = factors * rows.xp.sqrt(rows.scaled_weights)
         residuals = ((rows.targets - rows.logits[0]) / rows.broadcast.clip).clip(-1, 1)
         features = rows.inputs.rows.scaled(factors * (feature_norm / radius))
         lifted = features.beside(residuals * factors * residual_norm)

@@ -12,6 +12,7 @@ from flower_raco.core.statistics import (
     moments,
     regression,
     training,
+    weights,
 )
 from flower_raco.core.statistics.base import Statistic
 
@@ -34,6 +35,9 @@ STATISTICS: dict[str, type[Statistic]] = {
     "sizes_by_site": by_site.SizesBySite,
     "histogram_by_site": by_site.PredictionCountsBySite,
     "scores_by_site": by_site.ScoresBySite,
+    "weight_spread": weights.WeightSpread,
+    "weight_spread_by_site": weights.WeightSpreadBySite,
+    "total_weight_spread": weights.TotalWeightSpread,
     "lifted_moments": moments.LiftedMoments,
     "residuals": regression.Residuals,
     "fine_residuals": regression.FineResiduals,

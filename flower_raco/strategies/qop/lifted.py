@@ -15,10 +15,11 @@ from typing import Literal
 import numpy as np
 
 from flower_raco.analysis import Sums, saved
-from flower_raco.assessment.rates import unmeasured
+from flower_raco.assessment.rates import unmeasured, weight_fields
 from flower_raco.assessment.results import Assessment
 from flower_raco.budget import calibrate, calibrate_wishart, release
 from flower_raco.constraints.histogram import fit_of
+from flower_raco.constraints.weighting import Weighting
 from flower_raco.core.base.arrays import Arrays, Floats, with_prefix, without_prefix
 from flower_raco.core.privacy.mechanisms import Wishart
 from flower_raco.core.privacy.plan import Part, Release, Role, Stage
@@ -52,6 +53,8 @@ _CLASSIFIER_SHARES = {"sizes": 0.15, "histogram": 0.25, "scores": 0.6}
 
 The scores, which calibrate the probabilities, get the most, as no constraint is judged.
 """
+_WEIGHT_SHARE = 0.05
+"""The further share of the budget for the spread of the weights, if the job has `data.weight`."""
 _ANCHOR_SIGMAS = 3.0
 """How many standard deviations of an anchor's scores are added to the evaluation's label bound."""
 
@@ -77,12 +80,15 @@ class LiftedSettings(PerturbationSettings):
         """
 
         def on_evaluation_split(budget: float) -> list[Stage]:
+            of_weights = _WEIGHT_SHARE if schema.weight else 0.0
             if schema.classes:
-                releases = [release(Role.EVALUATION, _CLASSIFIER_SHARES, budget, set_aside=True)]
+                shares = _CLASSIFIER_SHARES | {"weight_spread": of_weights}
+                releases = [release(Role.EVALUATION, shares, budget, set_aside=True)]
             else:
+                shares = _PRELIMINARY_SHARES | {"total_weight_spread": of_weights}
                 # This evaluation has the role of a step, as it may replace the model by the mean.
                 releases = [
-                    release(Role.PRELIMINARY, _PRELIMINARY_SHARES, budget, set_aside=True),
+                    release(Role.PRELIMINARY, shares, budget, set_aside=True),
                     release(Role.STEP, _REGRESSION_SHARES, budget, name="check", set_aside=True),
                 ]
             return [Stage(releases=(each,)) for each in releases]
@@ -182,7 +188,18 @@ class LiftedQOP(Algorithm):
         if not self.plan.set_aside:
             return unmeasured(max(round(self.moments[-2, -2]), 0), self.plan.data)
         is_mean = not self.model[0, :-1].any()
-        return self._evaluation.assessment(is_mean, self.plan.data, self.plan.set_aside)
+        found = self._evaluation.assessment(is_mean, self.plan.data, self.plan.set_aside)
+        if not (weighting := self._weighting):
+            return found
+        records = max(weighting.records.item(), 1.0)
+        fields = weight_fields(
+            self.plan.data.weight, weighting.totals.item(), weighting.unit, records
+        )
+        fields |= {
+            "records": round(records / self.plan.set_aside),
+            "records_set_aside": round(records),
+        }
+        return found.model_copy(update=fields)
 
     @property
     def _has_anchor(self) -> bool:
@@ -208,6 +225,8 @@ class LiftedQOP(Algorithm):
         self.bound = self.settings.residual_bound or max(scales.bound, 1 / LARGEST)
         self.results["radius"] = np.asarray(scales.radius)
         self.results["check.row_lengths"] = sums["row_lengths"]
+        if schema.weight:
+            self.results["check.total_weight_spread"] = sums["total_weight_spread"]
 
     @property
     def _moments_broadcast(self) -> Broadcast:
@@ -235,7 +254,19 @@ class LiftedQOP(Algorithm):
         feature_unit = arguments.get("radius", plan.data.radius) / feature_length
         units = np.array([*[feature_unit] * width, self.bound / residual_length])
         noise = plan.sigma(release, "lifted_moments")
-        return NoisyMoments(matrix * np.outer(units, units), noise, feature_unit, units[-1])
+        unit = self._weighting.unit if self._weighting else 1.0  # Count in effective records.
+        matrix *= np.outer(units, units) / unit
+        return NoisyMoments(matrix, noise / unit, feature_unit, units[-1])
+
+    @property
+    def _weighting(self) -> Weighting | None:
+        """The sums over the evaluation split's weights, which only a weighted regression has."""
+        spread = self.results.get("check.total_weight_spread")
+        if spread is None:
+            return None
+        total = self.results["check.row_lengths"].sum().reshape(1, 1)
+        sigma = self.plan.sigma(self.plan.release(Role.PRELIMINARY), "total_weight_spread")
+        return Weighting.released(total, spread.reshape(2, 1, 1), sigma)
 
     def _fit(self, moments: NoisyMoments) -> Floats:
         """Return the fitted weights and bias, and store what the evaluation needs in `results`."""
@@ -301,7 +332,9 @@ class LiftedQOP(Algorithm):
             if self._has_anchor
             else 0.0
         )
-        sums = without_prefix(self.results, "check")
+        unit = self._weighting.unit if self._weighting else 1.0  # Count in effective records.
+        sums = {name: each / unit for name, each in without_prefix(self.results, "check").items()}
+        sigmas = {name: each / unit for name, each in sigmas.items()}
         return RegressionEvaluation(self.broadcast(releases[-1]), sums, sigmas, optimism)
 
 

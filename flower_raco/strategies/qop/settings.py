@@ -98,3 +98,5 @@ class ConditionalSettings(PerturbationSettings):
             raise ValueError("the published qop needs a public number of rows; set data.rows")
         if schema.person:
             raise ValueError("the published qop protects rows, not people; use the default variant")
+        if schema.weight:
+            raise ValueError("the published qop takes no data.weight; use the default variant")

@@ -171,7 +171,7 @@ class Dual(Stateful):
     def _linearised(
         self, histogram: NoisyHistogram, bounds: Sequence[Floats] = ()
     ) -> LinearisedConstraints:
-        min_size = max(histogram.size_sigma, 1.0)
+        min_size = max(histogram.size_sigma, histogram.unit)
         return LinearisedConstraints(self._constraints, histogram.mass, min_size, bounds)
 
     def _info(self, histogram: NoisyHistogram) -> InequalityInfo:
@@ -214,7 +214,8 @@ def _tightened_bounds(
     metric may lie one standard deviation past the job's bound. Their noise then seldom affects the
     model, while a clear violation is still reduced until no evaluation would show it.
     """
-    sizes = np.maximum(constraint.sizes(histogram.mass[constraint.partition.span]), 1)
+    counts = constraint.sizes(histogram.mass[constraint.partition.span])
+    sizes = np.maximum(counts / histogram.unit, 1)
     one_record = (constraint.uses / sizes).max(axis=1)
     margin = settings.gap_margin if constraint.compares else settings.margin
     bounds = resolution.tightened_bounds(constraint, histogram, np.maximum(margin, one_record))
@@ -248,7 +249,7 @@ def inequality_info(
     strata = _counted_strata(constraint)
     groups = strata.reshape(len(constraint.rates), -1, labels).any(axis=2)
     group_sizes = groups @ sizes.reshape(-1, labels).sum(axis=1)
-    rarity = group_sizes / np.maximum(strata @ sizes, 0.5)
+    rarity = group_sizes / np.maximum(strata @ sizes, histogram.unit / 2)
     is_kept = is_warm & ~_may_be_empty(constraint, histogram, groups.repeat(labels, axis=1))
     is_penalised = is_kept | ~_may_be_empty(constraint, histogram, strata)
     return InequalityInfo(
@@ -271,8 +272,8 @@ def _counted_strata(constraint: Inequalities) -> Mask:
 def _may_be_empty(constraint: Inequalities, histogram: NoisyHistogram, strata: Mask) -> Mask:
     """Flag each inequality that uses a rate whose noisy count in `strata` could really be zero."""
     sizes = histogram.mass[constraint.partition.span].sum(axis=1)
-    threshold = _EMPTY_SIGMAS * histogram.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
-    is_small = strata @ sizes <= threshold
+    noise = _EMPTY_SIGMAS * histogram.size_sigma * np.sqrt(strata.sum(axis=1))
+    is_small = strata @ sizes <= noise + histogram.unit / 2
     return constraint.inequalities_using(is_small | undeclared.ignored_rates(constraint, histogram))
 
 

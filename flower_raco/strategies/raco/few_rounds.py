@@ -48,6 +48,7 @@ from flower_raco.strategies.raco.geometry import (
 )
 from flower_raco.strategies.raco.lagrangian import by_constraint, inequality_names
 from flower_raco.strategies.raco.whitening import whiten
+from flower_raco.strategies.record_counts import RecordCounts
 
 _FITTED_CURVATURE = 0.13
 """The loss's usual curvature in the whitened space, for a fitted model of two balanced classes."""
@@ -95,6 +96,8 @@ class FewRoundRaCO(ClippedDescent):
     """The noisy number of records in each stratum, raised to at least its standard deviation."""
     total: float = saved("total", 1.0)
     """The noisy number of records at all the sites together."""
+    counts: RecordCounts = saved("record_counts")
+    """How many records `sizes` and `total` stand for, if they are sums of weights."""
     geometry: Geometry = saved("geometry")
     """The space in which gradients are clipped and steps are taken."""
     rate_filter: estimates.RateFilter = saved("tracker")
@@ -113,7 +116,7 @@ class FewRoundRaCO(ClippedDescent):
     def prepare(self, initial: Floats) -> None:
         super().prepare(initial)
         plan, settings, strata = self.plan, self.settings, self.plan.strata
-        self._initial = initial
+        self._initial, self.counts = initial, RecordCounts(plan)
         self._step_statistics = plan.spans(plan.release(Role.STEP))
         self.sizes, self.rate_filter = np.ones(strata.count), estimates.RateFilter(strata.shape)
         self.density = estimates.DensityEstimate(strata, settings.temperature)
@@ -214,7 +217,7 @@ class FewRoundRaCO(ClippedDescent):
         self.clipper.adapt(sums, batch_size)
 
     def update_sizes(self, sizes: Floats) -> None:
-        floored = np.maximum(sizes, max(evaluation_noise(self.plan)[1], 1e-3))
+        floored = np.maximum(sizes, max(evaluation_noise(self.plan)[1], 1e-3 * self.counts.unit))
         # The records that have left may have had any rates.
         self.rate_filter.add_variance(((floored - self.sizes) / (2 * floored)) ** 2)
         self.sizes, self.total = floored, released_total(self.plan, sizes)
@@ -242,6 +245,7 @@ class FewRoundRaCO(ClippedDescent):
 
     def _initialise(self, release: Release, sums: Sums) -> None:
         """Set the whitening, the biases and the clipping norm from the preliminary statistics."""
+        self.counts.observe(release, sums)
         self.update_sizes(sums["sizes"])
         schema, row = self.plan.data, released_typical_row(self.plan, release, sums, self.total)
         self.unused.find(row)
@@ -249,7 +253,7 @@ class FewRoundRaCO(ClippedDescent):
         if isinstance(self.geometry, WhitenedGeometry):
             unit = schema.radius**2 / self.total
             sigma = self.plan.sigma(release, "moments") / self.plan.count_of(release) ** 0.5
-            pooled = self.total / self.new_data_weight
+            pooled = self._records / self.new_data_weight
             found = whiten(schema, row, unit * sums["moments"], unit * sigma, balance, pooled)
             self.geometry.adopt(found, row.mean(schema))
         if self.layout.is_untrained:  # Start with each class's probability at its base rate.
@@ -268,7 +272,7 @@ class FewRoundRaCO(ClippedDescent):
         """Return the job's clipping norm, or else one that suits the noise of all the steps."""
         settings, step = self.settings, self.plan.release(Role.STEP)
         if self.plan.epsilon is None and settings.clipping == "constant":
-            return UNCLIPPED * (settings.clip or self.geometry.row_norm)
+            return UNCLIPPED * self.counts.headroom * (settings.clip or self.geometry.row_norm)
         sigma = self.plan.sigma(step, "gradient") / math.sqrt(settings.steps)
         noise = sigma / (step.sample_rate * self.total * balance)
         return settings.clip or self.geometry.clip(noise)
@@ -279,7 +283,9 @@ class FewRoundRaCO(ClippedDescent):
             return gradient
         # A sample's gradient also differs from the gradient of all the records.
         unsampled = 1 / self.plan.release(Role.STEP).sample_rate - 1
-        sampling_variance = self.new_data_weight**2 * unsampled * self._curvatures / 4 / self.total
+        sampling_variance = (
+            self.new_data_weight**2 * unsampled * self._curvatures / 4 / self._records
+        )
         self.geometry.detect_overshoot(gradient, np.sqrt(noise**2 + sampling_variance))
         self.geometry.set_step_scale(self._curvatures, noise, self.settings.learning_rate)
         return self.geometry.limited(gradient, self.settings.learning_rate)
@@ -290,7 +296,7 @@ class FewRoundRaCO(ClippedDescent):
         if not (isinstance(geometry, WhitenedGeometry) and self.settings.sets_step_sizes):
             return direction
         gain = learning_rate * np.asarray(geometry.step_scale) / (1 - self.settings.momentum)
-        sampling = self.new_data_weight * np.sqrt(self._curvatures[:, None] / 4 / self.total)
+        sampling = self.new_data_weight * np.sqrt(self._curvatures[:, None] / 4 / self._records)
         errors = gain * noise, gain * sampling, geometry.covariance.diagonal()
         return self.shrinkage.shrink(learning_rate * direction, *errors) / learning_rate
 
@@ -330,17 +336,24 @@ class FewRoundRaCO(ClippedDescent):
 
         No noise is added to `mass`. The errors tell training how far inside each bound to aim.
         """
-        plan, fit = self.plan, fit_of(self.effective_parameters, self.total)
-        on_split = split_evaluation(plan)
+        plan, fit = self.plan, fit_of(self.effective_parameters, self._records)
+        on_split, weighting = split_evaluation(plan), self.counts.weighting
         if not (on_split and plan.set_aside):
-            return NoisyHistogram(mass, *evaluation_noise(plan), fit)
+            return NoisyHistogram(mass, *evaluation_noise(plan), fit, weighting=weighting)
         noise, hits = evaluation_noise(plan, on_split), hits_noise(plan, on_split)
-        aside = SplitEvaluation(plan.set_aside, *noise, self.overfitting_on_split(self.total), hits)
-        return FittedHistogram(mass, *evaluation_noise(plan), fit, aside=aside)
+        aside = SplitEvaluation(
+            plan.set_aside, *noise, self.overfitting_on_split(self._records), hits
+        )
+        return FittedHistogram(mass, *evaluation_noise(plan), fit, aside=aside, weighting=weighting)
 
     def _add_to_biases(self, offsets: Floats) -> None:
         """Add an offset to each logit's bias, if the model has biases."""
         self.optimizer.add_to_parameters(self.layout.biases, offsets[: len(self.layout.biases)])
+
+    @property
+    def _records(self) -> float:
+        """The number of records that sampling errors depend on. Without weights, it is `total`."""
+        return self.total / self.counts.unit
 
     @property
     def _class_shares(self) -> Floats:
