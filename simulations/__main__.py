@@ -30,6 +30,7 @@ EXPERIMENTS = {
     "validation": "The intervals of validated boosted trees, set against other rows.",
     "drift": "How often a validation reports a shift, with one planted and with none.",
     "within": "Four fifths by age at each of several lenders, with `within` and without it.",
+    "weights": "Whole weights beside repeated rows, intervals under skewed weights, a loose max.",
     "updating": "A start from an earlier run on a few new rows, beside a start from nothing.",
     "adapting": "A shared model that is adapted to small sites, beside each site alone.",
     "pretrained": "Text and images through a frozen encoder, beside the same without privacy.",

@@ -24,6 +24,7 @@ from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.records import Records
 from flower_raco.core.site.summation import Summation
 from flower_raco.core.spec.columns import ListColumn
+from flower_raco.core.spec.weight import Weight
 from flower_raco.core.statistics.counts import Scores
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.queries.asking import QueryCoordinator
@@ -36,6 +37,7 @@ pytestmark = pytest.mark.integration
 audit = partial(auditing.audit, rounds=80, crowd=200)
 SAMPLED = {"sample_rate": 0.2, "steps": 20}
 QOP = {"name": "qop"}
+WEIGHTED = {"weight": {"column": "w", "max": 10}}
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +69,8 @@ def network(name):
         (job(strategy=QOP, data={"person": "id"}), 4),
         (job(strategy=QOP, trust="trusted"), 2),
         (job(strategy=QOP, data={"classes": [], "range": [0, 9]}), 1),
+        (job(PARITY, data=WEIGHTED | {"person": "id"}, federation={"by_site": True}), 2),
+        (job(strategy=QOP, data=WEIGHTED | {"classes": [], "range": [0, 9]}), 1),
         (network("dropout"), 1),
         (network("tied"), 1),
         (network("first token"), 1),
@@ -97,6 +101,11 @@ def test_a_sum_by_group_with_a_third_of_its_sensitivity_is_caught(monkeypatch, s
     wrap(monkeypatch, STATISTICS[statistic], "sensitivity", lambda own, *given: own(*given) / 3)
     asking = QueryCoordinator("describe", job(), by="y")
     assert audit(asking.job, 1, stages=asking.stages, rounds=30).is_exceeded
+
+
+def test_a_weight_that_is_not_clamped_is_caught(monkeypatch):
+    monkeypatch.setattr(Weight, "scaled", lambda weight, given: given / weight.max / 500)
+    assert audit(job(data=WEIGHTED), 1, rounds=30).is_exceeded
 
 
 def test_a_list_that_ignores_its_cap_is_caught(monkeypatch):

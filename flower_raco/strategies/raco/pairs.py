@@ -128,7 +128,12 @@ class PairsRaCO(FewRoundRaCO):
         release = next(r for r, _ in plan.releases if "pair_residuals" in plan.spans(r))
         sampled = self.tables * release.sample_rate
         sigma = plan.sigma(release, "pair_residuals") * self.tables**0.5 / sampled
-        evidence = self.residuals / sampled, sigma, self.geometry.mean, self.total
+        evidence = (
+            self.residuals / sampled,
+            sigma,
+            self.geometry.mean,
+            self.total * self.counts.unit,
+        )
         self.choice = with_found(plan.data, self.interactions, *evidence).flat
         self.residuals, self.tables = np.zeros_like(self.residuals), 0
 
