@@ -31,6 +31,7 @@ from .core.base.errors import UserError as UserError
 from .core.site.client_app import client_app as client_app
 from .data.adult import load_adult as load_adult
 from .export.writing import export_onnx as export_onnx
+from .job.costs import Costs as Costs
 from .job.job import Job as Job
 from .job.job import Privacy as Privacy
 from .run.run import Run as Run

@@ -20,6 +20,7 @@ from flower_raco.assessment.calibration import (
     scored_probabilities,
     scores_of,
 )
+from flower_raco.assessment.costs import cost_offset
 from flower_raco.assessment.evidence import edges_for
 from flower_raco.assessment.results import Calibration, Json
 from flower_raco.constraints.base import Constraint
@@ -28,7 +29,7 @@ from flower_raco.constraints.named import Compared
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError, warn_of_data
 from flower_raco.core.base.settings import FORMAT_VERSION
-from flower_raco.core.gradients import loss
+from flower_raco.core.gradients import decisions, loss
 from flower_raco.core.records.embedding import Folder
 from flower_raco.core.records.reading import Source
 from flower_raco.core.records.records import Records
@@ -74,8 +75,8 @@ def adapt(
 
     Raises:
         UserError: If the model is a network, it was trained under constraints but has no
-            calibration (map from scores to probabilities), the data is invalid, or `out` already
-            holds a run.
+            calibration (map from scores to probabilities), it has constraints and costs for more
+            than two classes, the data is invalid, or `out` already holds a run.
 
     Examples:
         >>> from flower_raco import adapt, fit, load_adult
@@ -96,6 +97,10 @@ def adapt(
         raise UserError("only a linear or an additive model can be adapted, but this is a network")
     if start.origin.priced and not shared.typed_report.calibration:
         raise UserError("the run has no calibration of scores; adapting would undo its constraints")
+    if shared.job.constraints and decisions.decides_by_costs(shared.job.data.costs):
+        raise UserError(
+            "with more than two classes, adapt takes costs or constraints, but not both"
+        )
     files = [Path(data)] if isinstance(data, str | PathLike) else []
     (site,) = site_names((), files, 1)
     job, notes = _for_one_site(shared, site, is_named=bool(files))
@@ -119,8 +124,8 @@ def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[
     if shared.job.constraints:
         # A constraint that cannot be measured here is kept by not moving the decision threshold.
         uncalibrated = loss.probabilities(shared._model.logits(parameters, records.inputs))
-        believed = uncalibrated if notes else probabilities
-        errors = np.ascontiguousarray(((1 - believed) * records.weights / _total(records)).T)
+        mistakes = 1 - uncalibrated if notes else _expected_mistakes(probabilities, job.data.costs)
+        errors = np.ascontiguousarray((mistakes * records.weights / _total(records)).T)
         before = loss.predictions(shared._logits(records.inputs))
         held = held_rates(
             shared.job, shared.typed_report.constraints, records, probabilities, before
@@ -136,7 +141,8 @@ def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[
     parameters = np.where(sums == 0, shared.parameters + change, parameters)
 
     logits = shared._model.logits(parameters, records.inputs)
-    calibration = _calibration(job, logits, records, probabilities if is_penalised else None)
+    is_shifted = is_penalised or cost_offset(job.data.costs)
+    calibration = _calibration(job, logits, records, probabilities if is_shifted else None)
     measured = measure(job, (site,), calibration, lambda _: logits, [given])
     means = records.row_weights @ features / records.row_weights.sum()
     found = measured.given | {
@@ -144,6 +150,7 @@ def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[
         "warnings": [*measured.warnings, *notes],
         "calibration": calibration,
         "priced": is_penalised,
+        **({"cost_matrix": job.data.costs} if job.data.costs else {}),
         "blanks": blank_shares(job.data, means, noise=0.0),
     }
     report = _report(job, start, parameters, site, found)
@@ -165,6 +172,18 @@ def _in_effective_rows(records: Records) -> Records:
 def _total(records: Records) -> float:
     """Return the records' total weight, which without `data.weight` is the number of people."""
     return records.headcount if records.scaled_weights is None else float(records.weights.sum())
+
+
+def _expected_mistakes(probabilities: Floats, costs: decisions.CostMatrix) -> Floats:
+    """Return each prediction's probability of being wrong, with mistakes weighted by any costs.
+
+    The weights are scaled so that a record at the decision threshold has 1/2, as without costs.
+    """
+    if not costs:
+        return 1 - probabilities
+    regrets = decisions.regrets_of(costs)
+    expected: Floats = regrets.T @ probabilities * np.mean(1 / regrets.max(axis=1))
+    return expected
 
 
 def _for_one_site(shared: Run, site: str, is_named: bool) -> tuple[Job, list[str]]:
@@ -235,6 +254,8 @@ def _refitted(start: WarmStart, records: Records, rows: CompactRows) -> tuple[Fl
     # offset, the calibration's noise would only harm the fit.
     calibration = start.run.typed_report.calibration if start.origin.priced else None
     fitted, slope = _calibrated(logits, calibration)
+    if not calibration:
+        fitted = fitted - cost_offset(schema.costs)
     refit = Refit.of(
         rows, cross_entropy(fitted.T, records.labels, records.row_weights), schema.outputs
     )

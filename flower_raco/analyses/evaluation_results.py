@@ -1,6 +1,7 @@
 """Turns noisy counts of a model's predictions into metrics, constraint verdicts and advice."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from flower_raco.analyses.breakdowns import assess_groups, assess_sites, missed_at_sites
@@ -61,6 +62,8 @@ def assess_results(
         The fields of a report that describe the model.
     """
     strata, is_validation = plan.strata_of(sites), influence is None
+    # A validation may measure by other costs than the plan's, by which the model predicts.
+    measured = replace(strata, schema=plan.data.model_copy(update={"costs": job.data.costs}))
     # Nothing is known of how a validated model's scores are scaled or shifted.
     may_be_shifted = influence is None or influence.was_penalised
 
@@ -89,7 +92,7 @@ def assess_results(
         histogram, absent = result.histogram, result.absent
         estimates = estimate_all(job.inequalities(sites, absent, plan.label_apart), histogram)
         counts = histogram.of_population(reads_label=True) if is_sample(split) else histogram
-        fields = assess(estimates, counts, strata, len(sites) - len(absent)).given
+        fields = assess(estimates, counts, measured, len(sites) - len(absent)).given
         for index, each in enumerate(() if split == "held_out" else fields["constraints"]):
             fields["constraints"][index] = each.model_copy(
                 update=advice_on(split, estimates, index)
@@ -97,11 +100,11 @@ def assess_results(
         if result.scores and job.data.labelled:
             fields |= _score_fields(result, strata, may_be_shifted)
             fields["warnings"] = warnings_about(
-                fields["accuracy"], fields["classes"], fields["auc"]
+                fields["accuracy"], fields["classes"], fields["auc"], fields.get("mean_cost")
             )
         if strata.group_columns and split != "held_out":
             with_quality = is_validation and job.data.labelled
-            fields["groups"] = assess_groups(result, counts, strata, with_quality)
+            fields["groups"] = assess_groups(result, counts, measured, with_quality)
         if plan.min_sites:
             fields["checked_sites"] = [site for site in sites if site not in absent]
         return Assessment(**fields)
@@ -117,9 +120,12 @@ def assess_results(
         fields = assess_split("training").given
     if job.federation.by_site:
         judged = "set_aside" if "set_aside" in results else "training"
-        by_site = fields["by_site"] = assess_sites(job, results[judged], strata, is_sample(judged))
+        by_site = fields["by_site"] = assess_sites(
+            job, results[judged], measured, is_sample(judged)
+        )
         fields["warnings"] = [*fields["warnings"], *missed_at_sites(fields["constraints"], by_site)]
     held_out = {"held_out": assess_split("held_out")} if "held_out" in results else {}
+    fields |= {"cost_matrix": job.data.costs} if job.data.costs else {}
     return fields | held_out | {"priced": influence is not None and influence.was_penalised}
 
 

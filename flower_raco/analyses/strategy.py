@@ -24,10 +24,12 @@ from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.coordinator.waiting import PATIENCE_SECONDS, Waiting
 from flower_raco.core.base.arrays import Arrays, Floats
 from flower_raco.core.base.errors import PrivacyWarning, UserError
+from flower_raco.core.gradients.decisions import decides_by_costs
 from flower_raco.core.models.choice import MakeModel
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import LARGEST
+from flower_raco.job.costs import Costs
 from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.options import Progress
 from flower_raco.report.build import build_report
@@ -36,6 +38,7 @@ from flower_raco.run.folder import RunFolder
 from flower_raco.run.run import Run
 from flower_raco.run.warm_start import RunSource, WarmStart, with_indicators
 from flower_raco.strategies.base import Algorithm
+from flower_raco.strategies.costs import with_moved_threshold
 from flower_raco.strategies.qop.settings import PerturbationSettings
 
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -65,6 +68,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         data: The `[data]` section: the label, and each column's public bounds or categories.
         privacy: The epsilon, delta and trust mode of the whole run.
         constraints: The bounds on the model's rates.
+        costs: What each kind of mistake costs, as a `Costs` or a dict.
         model: A torch module, a function that returns one, or the `[model]` section.
         sites: The names of the sites to wait for, or their number.
         min_sites: The fewest sites with which the run continues. By default it needs all of them.
@@ -86,6 +90,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         data: Schema | Mapping[str, Any],
         privacy: Privacy,
         constraints: Iterable[Constraint] = (),
+        costs: Costs | Mapping[str, Any] | None = None,
         model: MakeModel | Mapping[str, Any] | None = None,
         sites: Sequence[str] | int | None = None,
         min_sites: int | None = None,
@@ -98,6 +103,7 @@ class PrivateStrategy(Coordinator[RunResult]):
             "data": data,
             "privacy": privacy,
             "constraints": tuple(constraints),
+            "costs": costs,
             "federation": federation | {"by_site": by_site},
             "model": {} if model is None else model,
             "strategy": {"name": self.name, **settings},
@@ -144,6 +150,12 @@ class PrivateStrategy(Coordinator[RunResult]):
             raise UserError("qop takes no warm start; set strategy.anchor to that run's folder")
         self._start = WarmStart.of(source)
         self._start.require_fit(self.job)
+        costs, earlier = self.job.data.costs, self._start.run.job.data.costs
+        if self.job.needs_start and costs != earlier and decides_by_costs(costs or earlier):
+            raise UserError(
+                "with more than two classes, churn from an earlier run needs that run's costs; "
+                "keep them, or store its predictions in a column and name that as `column`"
+            )
         if not self._start.origin.private:
             message = (
                 f"{self._start.origin.title} is not private, and every site is sent its weights"
@@ -259,8 +271,14 @@ class PrivateStrategy(Coordinator[RunResult]):
 
     def _analysis(self, schedule: RoundSchedule) -> Analysis:
         constraints = self.job.inequalities(schedule.sites, label_apart=schedule.plan.label_apart)
-        algorithm = self.algorithm(schedule.plan, constraints, self._initial)
-        algorithm.warm_start = self._start.warm_start(self.job) if self._start else None
+        initial, warm_start, costs = self._initial, None, self.job.data.costs
+        if self._start:
+            warm_start, earlier = self._start.warm_start(self.job), self._start.run.job.data.costs
+            if earlier != costs:
+                initial = with_moved_threshold(initial, self._model.biases, earlier, costs)
+                warm_start = warm_start._replace(has_other_bounds=True)
+        algorithm = self.algorithm(schedule.plan, constraints, initial)
+        algorithm.warm_start = warm_start
         self._training = Training(schedule, algorithm)
         return self._training
 
@@ -340,6 +358,7 @@ class RaCO(PrivateStrategy):
         data: The `[data]` section: the label, and each column's public bounds or categories.
         privacy: The epsilon, delta and trust mode of the whole run.
         constraints: The bounds that the model is trained to meet, such as `DemographicParity`.
+        costs: What each kind of mistake costs, as a `Costs` or a dict.
         model: A torch module, a function that returns one, or the `[model]` section. The default is
             a linear model.
         sites: The names of the sites to wait for, or their number.
@@ -380,6 +399,7 @@ class AdaptiveClipping(PrivateStrategy):
         data: The `[data]` section: the label, and each column's public bounds or categories.
         privacy: The epsilon, delta and trust mode of the whole run.
         constraints: Bounds to measure and report. Only `RaCO` trains to meet them.
+        costs: What each kind of mistake costs, as a `Costs` or a dict.
         model: A torch module, a function that returns one, or the `[model]` section. The default is
             a linear model.
         sites: The names of the sites to wait for, or their number.
@@ -419,6 +439,7 @@ class QOP(PrivateStrategy):
         data: The `[data]` section, with a `range` for a regression or with two `classes`.
         privacy: The epsilon, delta and trust mode of the whole run.
         constraints: Must be empty.
+        costs: Must be None.
         model: The `[model]` section of a linear model, which is the default, or of an additive one.
         sites: The names of the sites to wait for, or their number.
         min_sites: Ignored with a warning, since QOP waits for every site.

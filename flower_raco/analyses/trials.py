@@ -20,11 +20,12 @@ from flower_raco.assessment.results import Assessment, ConstraintResult, Json
 from flower_raco.budget import release
 from flower_raco.core.base.errors import UserError, suggestion
 from flower_raco.core.privacy.plan import Plan, Role, Stage
+from flower_raco.job.costs import require_trainable
 from flower_raco.job.job import Job
 from flower_raco.report.report import Frontier, Search, TrialResult
 from flower_raco.strategies.descent.settings import DescentSettings
 
-Score = Literal["accuracy", "mean-class", "worst-class"]
+Score = Literal["accuracy", "cost", "mean-class", "worst-class"]
 
 MAX_TRIALS = 24
 _PRELIMINARY_SHARE = 0.05
@@ -83,7 +84,7 @@ class Series:
     for_job: Callable[[Job], "Series"]
     """Builds the same sweep or search for another job, such as a stopped run's stored job."""
     score: Score | None = None
-    """The metric that a search maximises, or None for a sweep of a bound.
+    """The metric by which a search ranks its models, or None for a sweep of a bound.
 
     The winner is evaluated again, so that having been chosen does not bias its reported metrics.
     """
@@ -96,6 +97,8 @@ class Series:
             raise UserError(f"there must be between 2 and {MAX_TRIALS} trials, not {count}")
         if not all(isinstance(trial.job.strategy, DescentSettings) for trial in self.trials):
             raise UserError("qop cannot be a trial: its privacy analysis holds only if run alone")
+        for trial in self.trials:
+            require_trainable(trial.job.data, trial.job.model, trial.job.strategy)
         if self.job.federation.held_out:
             raise UserError("a frontier or a search cannot use held-out files; turn off held_out")
 
@@ -144,18 +147,23 @@ def trial_plan(plan: Plan, number: int) -> Plan:
     return plan.model_copy(update={"stages": (*preliminary, *own, *aside)})
 
 
-def search_trials(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series:
+def search_trials(job: Job, choices: Mapping[str, Sequence[Any]], score: str | None) -> Series:
     """Return a search over settings, which trains one model for each combination of `choices`.
 
     Args:
         job: The job whose settings are varied.
         choices: The values to try, under keys such as `strategy.steps`.
         score: What to maximise: "accuracy", "mean-class" (the mean of the classes' recalls) or
-            "worst-class" (the lowest recall).
+            "worst-class" (the lowest recall). Or "cost", to minimise the job's costs. None
+            stands for "cost" if the job has costs, and otherwise for "accuracy".
 
     Raises:
         UserError: If the score, a key or a value is invalid, or there are too many combinations.
     """
+    if score is None:
+        score = "cost" if job.costs else "accuracy"
+    if score == "cost" and not job.costs:
+        raise UserError("the score 'cost' needs a [costs] section in the job")
     if score not in get_args(Score):
         raise UserError(f"unknown score {score!r}; {suggestion(score, get_args(Score))}")
     for key in choices:
@@ -223,7 +231,7 @@ def best_of(series: Series, assessments: Sequence[Assessment]) -> int:
     """Return the index of the model to keep from a search or sweep, using only released values.
 
     A search over settings prefers the fewest clearly missed constraints, then the fewest estimates
-    past their bounds, and then the highest score. A sweep of a bound (`frontier`) takes the model
+    past their bounds, and then the best score. A sweep of a bound (`frontier`) takes the model
     whose bound is nearest to the job's own.
 
     Args:
@@ -237,8 +245,8 @@ def best_of(series: Series, assessments: Sequence[Assessment]) -> int:
         if at is not None:
             return (abs(results[at].bound - series.job.constraints[at].bound),)
         missed = sum(each.verdict == "missed" for each in results)
-        score = _score(series, assessments[index]) or 0
-        return missed, sum(map(_is_past_bound, results)), -score
+        score, sign = _score(series, assessments[index]), 1 if series.score == "cost" else -1
+        return missed, sum(map(_is_past_bound, results)), score is None, sign * (score or 0)
 
     return min(range(len(assessments)), key=rank)
 
@@ -259,6 +267,7 @@ def series_findings(series: Series, assessments: Sequence[Assessment], chosen: i
         ]
         given: Json = {"label": series.trials[index].label, "chosen": index == chosen}
         given |= {"score": _score(series, assessment)} if series.score else {}
+        given |= {"mean_cost": assessment.mean_cost} if assessment.mean_cost else {}
         return TrialResult(**given, accuracy=assessment.accuracy, constraints=brief)
 
     trials = [tried(index, assessment) for index, assessment in enumerate(assessments)]
@@ -269,6 +278,8 @@ def series_findings(series: Series, assessments: Sequence[Assessment], chosen: i
 
 def _score(series: Series, assessment: Assessment) -> float | None:
     """Return the metric by which a search ranks a model, or None if it could not be estimated."""
+    if series.score == "cost":
+        return assessment.mean_cost.estimate if assessment.mean_cost else None
     estimates = (each.recall.estimate for each in assessment.classes)
     recalls = [recall for recall in estimates if recall is not None]
     if series.score == "accuracy" or not recalls:

@@ -113,13 +113,14 @@ class ValidatedModel:
         data = {key: value for key, value in job.data.as_table().items() if key not in ignored}
         data |= {"columns": groups, "external": self.external, "labelled": labelled}
         model: Any = {}
+        costs = self.run.run.job.costs if self.run else None  # The model predicts by its own.
         if self.run:
             trained = self.run.run.job
             data |= _with_features(trained.data, job.data, groups)
             model = trained.model.model_copy(update={"indicators": trained.data.with_indicators})
         federation = job.federation.model_copy(update={"held_out": False})
         tables = {"data": data, "model": model, "constraints": constraints, "strategy": {}}
-        return job.replace(**tables, federation=federation)
+        return job.replace(**tables, costs=costs, federation=federation)
 
 
 def why_unchecked(constraint: Constraint, job: Job, labelled: bool) -> str | None:

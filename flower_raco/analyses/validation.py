@@ -170,7 +170,10 @@ class Validator(Coordinator[Validation]):
 
     def _outcome(self) -> Validation:
         job, schema, start = self._given_job, self.job.data, self._start
-        findings = self._with_unchecked_constraints(self._evaluation.assessment(self.job))
+        # The model is measured by the job's costs, or else by those that it was trained for.
+        costed = schema.model_copy(update={"costs": job.data.costs or schema.costs})
+        measured = self._evaluation.assessment(self.job.model_copy(update={"data": costed}))
+        findings = self._with_unchecked_constraints(measured)
         if start:
             findings["drift"] = self._drift(start.run, Assessment(**findings))
         findings["model"] = start.run.job.model.kind if start else "external"

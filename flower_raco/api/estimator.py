@@ -21,6 +21,7 @@ from flower_raco.core.base.settings import in_plain_python
 from flower_raco.core.records.cells import as_frame, stored_values
 from flower_raco.core.spec.strata import SITE
 from flower_raco.core.spec.weight import Weight
+from flower_raco.job.costs import Costs
 from flower_raco.job.job import as_constraint
 
 _LABEL = "the label"
@@ -50,6 +51,9 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         constraints: One constraint or a list. Each is an object such as `EqualizedOdds`, or the
             name of a kind such as "equalized_odds", which applies to all the sensitive features.
         bound: The limit, such as the largest allowed gap, of each constraint that is given by name.
+        costs: What each mistake costs, as a `Costs` or a dict with its keys, or as a matrix with a
+            row for each label and a column for each prediction, in the order of `classes`.
+            `predict` then minimises the expected cost.
         bounds: The limits of the numeric features, as a dict from a feature's name or index to its
             (low, high). Or one (low, high) of two numbers or two arrays, which have an entry for
             each numeric feature, or for each feature of any kind. Booleans need no bounds.
@@ -90,6 +94,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     delta: float = 1e-5
     constraints: Any = ()
     bound: float = 0.05
+    costs: Costs | Mapping[str, Any] | ArrayLike | None = None
     bounds: tuple[ArrayLike, ArrayLike] | Mapping[Any, tuple[float, float]] | None = None
     categories: Mapping[Any, Sequence[Any]] | Sequence[Sequence[Any]] | None = None
     classes: ArrayLike | None = None
@@ -147,6 +152,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             "data": data,
             "privacy": {"epsilon": float(self.epsilon), "delta": float(self.delta)},
             "constraints": self._constraints(list(sensitive)),
+            "costs": self._costs(),
             "model": {} if self.model is None else self.model,
             "strategy": self.strategy or {},
         }
@@ -172,7 +178,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return in_sorted_order
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
-        """Return each row's predicted class. Under constraints, it need not be the most probable.
+        """Return each row's predicted class. Constraints or costs may favour a less likely one.
 
         Args:
             X: Rows with the features that `fit` was given.
@@ -274,6 +280,14 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if is_array and set(map(_name_of, names)) != set(map(_name_of, declared)):
             names = declared
         return dict(zip(map(_name_of, names), cells, strict=True))
+
+    def _costs(self) -> Any:
+        """Return the job's `[costs]`, for which `costs` may be a bare matrix."""
+        if self.costs is None or isinstance(self.costs, Costs | Mapping):
+            return self.costs
+        if isinstance(self.costs, pd.DataFrame):
+            raise UserError("costs cannot be a data frame; give an array in the order of `classes`")
+        return {"matrix": self.costs}
 
     def _listed(self) -> Sequence[Any]:
         """Return `constraints` as a sequence, even if it is None or a single constraint."""

@@ -193,7 +193,7 @@ def tune(
     data: Source | Sequence[Source],
     choices: Mapping[str, Sequence[Any]],
     *,
-    score: str = "accuracy",
+    score: str | None = None,
     model: MakeModel | None = None,
     out: str | PathLike[str] | None = None,
     split: int | None = None,
@@ -217,7 +217,8 @@ def tune(
             `{"strategy.learning_rate": [1, 3, 10]}`.
         score: The metric that picks the best of the trials that miss the fewest constraints:
             "accuracy", "mean-class" (the classes' mean recall) or "worst-class" (the lowest recall
-            of any class).
+            of any class), or the lowest "cost". The default is "cost" if the job has costs, and
+            otherwise "accuracy".
         model: A torch module, or a function that returns one, in place of the job's `[model]`.
         out: A folder for the checkpoint and the best run.
         split: Split a single table at random over this many simulated sites.
@@ -297,7 +298,9 @@ def in_process(
         model = job.model.build(job.data, options.device)
         tables = replace(tables, job=job, read=read)
         if start and job.needs_start:
-            predict = partial(model.predictions, start.parameters(model, job.data))
+            predict = partial(
+                model.predictions, start.parameters(model, job.data), costs=job.data.costs
+            )
             tables = replace(tables, predict_with_start=predict)
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, model)
         if not resume:  # A resumed run must keep the masks that are on its stored replies.

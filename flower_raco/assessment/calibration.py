@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from flower_raco.assessment.costs import cost_offset
 from flower_raco.assessment.evidence import Evidence, Outcomes, bin_centres, evidence_of, pooled
 from flower_raco.assessment.ranking import released_auc
 from flower_raco.assessment.results import Calibration, ClassScores, Estimated
@@ -209,13 +210,14 @@ def calibrated(
         fitted = _fit_curves(repeated, is_penalised, moments)
         curves = [each._replace(rows=effective * each.rows) for each in fitted]
     else:
-        curves = _fit_curves(evidence, is_penalised, moments)
+        offset = cost_offset(schema.costs)
+    curves = _fit_curves(evidence, is_penalised, moments, offset)
     classes = [
         curve.stored(value, own.counts, unit)
         for value, own, curve in zip(values, evidence, curves, strict=True)
     ]
     auc = released_auc(evidence, widening, [curve.clustered_counts(edges) for curve in curves])
-    return _calibration(classes, edges, evidence[0].sigma / unit, is_penalised), auc
+    return _calibration(classes, edges, evidence[0].sigma / unit, is_penalised or bool(offset)), auc
 
 
 def exact_counts(
@@ -386,7 +388,10 @@ def _likelier(smooth: SmoothedHistogram, clustered: ClusteredHistogram) -> Smoot
 
 
 def _fit_curves(
-    classes: Sequence[Evidence], is_penalised: bool, moments: Floats | None = None
+    classes: Sequence[Evidence],
+    is_penalised: bool,
+    moments: Floats | None = None,
+    offset: float = 0.0,
 ) -> list[_Curve]:
     """Fit each class's calibration curve.
 
@@ -396,8 +401,11 @@ def _fit_curves(
 
     If half of the classes have clusters of scores, so do the others, even if their clusters lie too
     close to show. Pooling would mix up the classes' clusters, so each class is then fitted alone.
+
+    `offset` is what costs have added to a binary model's score. The fit starts by subtracting it.
     """
     edges, identity = classes[0].edges, np.zeros(BINS)
+    identity[0] -= offset
     usual = _CurvesOfScore(edges, _USUAL, identity)
 
     def curve_of(fit: SmoothedHistogram, pooled_classes: int = 1) -> _Curve:

@@ -20,6 +20,7 @@ import scipy
 
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.gradients.decisions import decides_by_costs
 from flower_raco.core.spec.strata import Partition, Strata
 from flower_raco.core.statistics.counts import BINS, STANDARD_EDGES
 
@@ -304,7 +305,7 @@ def evidence_of(
         totals = _confusion(outcomes, index, edges, unit)
         if schema.person:
             totals = _class_share_only(totals, rows=max(counts.sum(), sigma * counts.size**0.5))
-        elif schema.external:
+        elif schema.external or decides_by_costs(schema.costs):
             totals = _class_sizes_only(totals)
         evidence.append(Evidence(counts, sigma, edges, totals))
     return evidence

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flower_raco.assessment.costs import mean_cost
 from flower_raco.assessment.remarks import scope_of, warnings_about
 from flower_raco.assessment.results import (
     Assessment,
@@ -59,13 +60,15 @@ def assess(
         unknown = {"share": _UNKNOWN, "recall": _UNKNOWN}
         classes = [each.model_copy(update=unknown) for each in classes]
         return Assessment(**fields, accuracy=_UNKNOWN, classes=classes, warnings=[])
+    if strata.schema.costs:
+        fields["mean_cost"] = mean_cost(strata.schema.costs, counts, partition, partition.everyone)
     confusion = partition.confusion(histogram.mass) / partition.weight
     confusion *= records / total if counts.weighting and min(records, total) > 0 else 1
     return Assessment(
         **fields,
         accuracy=accuracy,
         classes=classes,
-        warnings=warnings_about(accuracy, classes),
+        warnings=warnings_about(accuracy, classes, cost=fields.get("mean_cost")),
         confusion=confusion.round().clip(min=0).astype(int).tolist(),
     )
 
@@ -95,7 +98,8 @@ def assess_group(
         strata: The combinations of label and groups that `histogram` counts.
         column: One of `strata.group_columns`.
         index: The category's index. One past the last stands for empty and undeclared cells.
-        with_accuracy: Whether to estimate the accuracy. The groups must then be split by label.
+        with_accuracy: Whether to estimate the accuracy and any cost. The groups must then be split
+            by label.
     """
     partition, categories = strata.partition_for([column]), strata.group_columns[column]
     members = partition.everyone & (partition.codes(column) == index)[:, None]
@@ -103,13 +107,17 @@ def assess_group(
         (members, partition.everyone),
         (partition.correct if with_accuracy else members, members),
     ]
-    rates = rate_intervals(Rates(events), histogram.within(partition.span), z_score(1))
+    counts, costs = histogram.within(partition.span), strata.schema.costs
+    rates = rate_intervals(Rates(events), counts, z_score(1))
+    quality: Json = {"accuracy": _estimated(rates, 1)} if with_accuracy else {}
+    if with_accuracy and costs:
+        quality["mean_cost"] = mean_cost(costs, counts, partition, members)
     return GroupResult(
         column=column,
         group=str(categories[index]) if index < len(categories) else None,
         records=max(round(float(rates.records[1])), 0),
         share=_estimated(rates, 0),
-        **({"accuracy": _estimated(rates, 1)} if with_accuracy else {}),
+        **quality,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flower_raco.assessment.results import ClassRates, Estimated, Json, percentage
+from flower_raco.assessment.results import ClassRates, Estimated, Json, MeanCost, percentage
 from flower_raco.constraints.algebra import Rates
 from flower_raco.constraints.estimate import Estimate, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
@@ -17,6 +17,8 @@ from flower_raco.core.spec.strata import SITE
 
 _NEGLIGIBLE = 0.002
 """Two models that differ on less than this share of the records are the same in practice."""
+_LEAST_SAVING = 0.01
+"""A model that saves less than this share of a constant prediction's cost is no better than it."""
 _NEARLY_ALL = 0.98
 """A model is called constant only if shown to predict one class for at least this share of rows."""
 _FEW_OF_THE_REST = 0.25
@@ -154,7 +156,10 @@ def _describe_left_out(estimate: Estimate, share: Estimated) -> str:
 
 
 def warnings_about(
-    accuracy: Estimated, classes: Sequence[ClassRates], auc: Estimated | None = None
+    accuracy: Estimated,
+    classes: Sequence[ClassRates],
+    auc: Estimated | None = None,
+    cost: MeanCost | None = None,
 ) -> list[str]:
     """Warn if a model is constant, or no more accurate than always predicting the majority class.
 
@@ -164,6 +169,7 @@ def warnings_about(
         accuracy: The model's accuracy.
         classes: Each class's share of the labels and of the predictions.
         auc: The model's AUC, if it was measured.
+        cost: The model's mean cost, if the job has costs. It then replaces the accuracy.
 
     Returns:
         One warning, or an empty list.
@@ -176,6 +182,11 @@ def warnings_about(
     rest = 1 - (commonest.share.estimate or 0)
     if most >= 1 - _NEGLIGIBLE and least >= max(_NEARLY_ALL, 1 - _FEW_OF_THE_REST * rest):
         share = f"at least {math.floor(1000 * least) / 10:g}% of the records"
+        if cost:
+            return [
+                f"The model is constant: it predicts {commonest.value} for {share}. Check that the "
+                f"costs, and any bounds, leave room for another prediction. {ranking}".strip()
+            ]
         if ranking and rest <= _RARE:
             return [
                 f"The prediction is {commonest.value} for {share}, as is usual where the outcome "
@@ -186,6 +197,8 @@ def warnings_about(
             f"The model is constant: it predicts {commonest.value} for {share}. "
             f"A constant prediction meets many bounds and is of no use. {ranking}".strip()
         ]
+    if cost:
+        return _cost_warnings(cost, ranking)
     majority = max(classes, key=lambda each: each.share.estimate or 0)
     baseline = majority.share.estimate or 0
     if accuracy.estimate > baseline + _NEGLIGIBLE:
@@ -199,6 +212,18 @@ def warnings_about(
         f"The model's accuracy is no better than that of always predicting "
         f"{majority.value}, the majority class ({baseline:.3f}). "
         f"A constraint that favours a rare class can make this unavoidable. {ranking}".strip()
+    ]
+
+
+def _cost_warnings(cost: MeanCost, ranking: str) -> list[str]:
+    """Warn if a model costs no less than the cheapest constant prediction."""
+    estimate, constant = cost.estimate, cost.constant_cost
+    if estimate is None or constant is None or estimate < constant - _LEAST_SAVING * abs(constant):
+        return []
+    return [
+        f"The model's cost is no lower than that of always predicting {cost.constant_class} "
+        f"({constant:.3f} per record). Costs that are far apart, or a constraint, can make this "
+        f"unavoidable. {ranking}".strip()
     ]
 
 

@@ -46,6 +46,15 @@ class Estimated(ReportModel):
     """The lower and upper end, or None if no interval is available."""
 
 
+class MeanCost(Estimated):
+    """The mean cost of a model's predictions under a job's `[costs]`, in the costs' own unit."""
+
+    constant_class: str | int | float | None = None
+    """The class that would cost least if it were predicted for every record."""
+    constant_cost: float | None = None
+    """The estimated mean cost of always predicting `constant_class`."""
+
+
 class GroupRate(Estimated):
     """One group's rate, such as its recall, from which a constraint's metric is computed."""
 
@@ -206,6 +215,8 @@ class Quality(ReportModel):
 
     accuracy: Estimated = Estimated(estimate=None, interval=None)
     """The share of records that are predicted correctly."""
+    mean_cost: MeanCost | None = None
+    """The mean cost of a prediction, if the job has `[costs]`."""
     auc: Estimated | None = None
     """The area under the ROC curve, averaged over the classes, each against the rest."""
     calibration_error: Estimated | None = None
@@ -217,6 +228,7 @@ class Quality(ReportModel):
     def measures(self) -> dict[str, Estimated]:
         """The metrics that were measured, keyed by their names for display."""
         measures = {
+            "cost per record": self.mean_cost,
             "accuracy": self.accuracy if self.accuracy.interval else None,
             "AUC": self.auc,
             "calibration gap": self.calibration_gap,

@@ -59,7 +59,10 @@ Bounds = Annotated[
 Constraint = Annotated[int, option("N", "For frontier: the constraint to vary, counting from 1.")]
 _TRY = "For tune: the values to try, as in strategy.learning_rate=1,3,10."
 Tries = Annotated[list[str] | None, option("KEY=A,B,...", _TRY, "--try")]
-Score = Annotated[str, option("NAME", "For tune: rank by accuracy, mean-class or worst-class.")]
+Score = Annotated[
+    str | None,
+    option("NAME", "For tune: accuracy, mean-class, worst-class or cost (default with costs)."),
+]
 _ROWS = "For synthesize: the rows to write. Default: the private estimate of the row count."
 Rows = Annotated[int | None, option("N", _ROWS, min=1, max=MAX_ROWS)]
 By = Annotated[str | None, option("COL", "For describe: compare the groups of a column, or @site.")]

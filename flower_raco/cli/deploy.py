@@ -35,7 +35,7 @@ def _coordinate(
     bounds: arg.Bounds = None,
     constraint: arg.Constraint = 1,
     tries: arg.Tries = None,
-    score: arg.Score = "accuracy",
+    score: arg.Score = None,
     rows: arg.Rows = None,
     by: arg.By = None,
     run: arg.Run = None,

@@ -128,7 +128,7 @@ def _approve(
     bounds: arg.Bounds = None,
     constraint: arg.Constraint = 1,
     tries: arg.Tries = None,
-    score: arg.Score = "accuracy",
+    score: arg.Score = None,
     rows: arg.Rows = None,
     by: arg.By = None,
     run: arg.Run = None,

@@ -62,7 +62,7 @@ class Task:
     bounds: str | None = None
     constraint: int = 1
     tries: list[str] | None = None
-    score: str = "accuracy"
+    score: str | None = None
     rows: int | None = None
     _: KW_ONLY
     by: str | None = None

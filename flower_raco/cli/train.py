@@ -75,7 +75,7 @@ def _tune(
     data: arg.Data,
     out: arg.Out,
     tries: arg.Tries = None,
-    score: arg.Score = "accuracy",
+    score: arg.Score = None,
     changes: arg.Changes = None,
     test: arg.Test = None,
     split: arg.Split = None,

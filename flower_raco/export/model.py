@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from flower_raco.assessment.calibration import PREDICTION_LEAD
 from flower_raco.assessment.results import Calibration
 from flower_raco.core.base.errors import UserError
+from flower_raco.core.gradients.decisions import decides_by_costs, regrets_of
 from flower_raco.core.models.families import LinearFamily, ModelFamily, NetworkFamily
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Value
@@ -109,6 +110,7 @@ def _metadata(schema: Schema, report: Report, inputs: Mapping[str, str]) -> dict
     about = {"training": report.training, "privacy": privacy, "inputs": json.dumps(inputs)}
     if schema.range:
         return about | {"range": json.dumps(schema.range)}
+    about |= {"costs": json.dumps(schema.costs)} if schema.costs else {}
     return about | {"classes": json.dumps(schema.classes), "verdicts": _VERDICTS}
 
 
@@ -131,8 +133,13 @@ def _add_outputs(
         logits = graph.node("Mul", logits, [0.0, 1.0])
     classes = _as_array(schema.classes)
     winners = graph.node("ArgMax", logits, axis=1)
-    graph.output(PREDICTION, graph.node("Gather", classes, graph.reshaped(winners)), classes.dtype)
     probabilities = scores = graph.node("Softmax", logits, axis=1)
+    chosen = winners
+    if decides_by_costs(schema.costs):
+        chosen = graph.node(
+            "ArgMin", graph.node("MatMul", scores, regrets_of(schema.costs)), axis=1
+        )
+    graph.output(PREDICTION, graph.node("Gather", classes, graph.reshaped(chosen)), classes.dtype)
     if calibration:
         is_winner = graph.node("Equal", winners, np.arange(len(classes), dtype=np.int64))
         log_odds = _log_odds(graph, logits, is_winner)

@@ -45,20 +45,22 @@ from flower_raco.core.spec.schema import MAX_FEATURES, Schema
 from flower_raco.core.spec.strata import SITE, START, Strata
 from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.inspection.embedding import OwnerEmbedder
+from flower_raco.job.costs import Costs, matrix_for
 from flower_raco.job.writing import job_toml
 from flower_raco.strategies.base import StrategySettings
 from flower_raco.strategies.registry import settings_for
 
 MAX_CONSTRAINTS = 100
 """The most constraints that a job may have."""
-SET_BY_THE_MODEL = {"additive", "interactions", "with_indicators"}
-"""The `[data]` settings that are derived from `[model]`, and so never appear in a job file."""
+SET_BY_THE_MODEL = {"additive", "interactions", "with_indicators", "costs"}
+"""The `[data]` settings that follow from other sections, and so never appear in a job file."""
 _Text = Annotated[str, Field(strict=True, max_length=2_000)]
 """Free text about a job, which is shown at the top of its report."""
 _RESERVED_DATA_KEYS = {
     "additive": 'remove additive, and set model.kind = "additive" instead',
     "interactions": "remove interactions, and set model.interactions instead",
     "with_indicators": "remove with_indicators, and set model.indicators instead",
+    "costs": "costs are a section of their own, [costs]",
     "for_query": "remove for_query; it is set automatically when a query is run",
     "external": "remove external, and give `validate` the model's --scores or --predictions",
     "labelled": "remove labelled, and give `validate` the flag --no-labels",
@@ -214,6 +216,7 @@ class Job(Settings):
         privacy: The privacy budget and who is trusted, as a `Privacy` or a dict.
         constraints: Up to 100 constraints, such as `DemographicParity`, a comparison built with
             `rate`, or a dict with a `kind`.
+        costs: What each kind of mistake costs, as a `Costs` or a dict. Training minimises the mean.
         federation: The sites that take part, under the keys `sites`, `min_sites`, `held_out` and
             `by_site`.
         model: The kind of model and its settings. The default is a linear model.
@@ -251,6 +254,7 @@ class Job(Settings):
         tuple[Annotated[SerializeAsAny[Constraint], BeforeValidator(as_constraint)], ...],
         Field(max_length=MAX_CONSTRAINTS),
     ] = ()
+    costs: Costs | None = optional()
     federation: Federation = Federation()
     model: ModelChoice = ModelChoice()
     strategy: SerializeAsAny[StrategySettings] = Field(default={}, validate_default=True)
@@ -274,13 +278,16 @@ class Job(Settings):
             additive=model.kind in ("additive", "pairs"),
             interactions=model.interactions or 0,
             with_indicators=False,
+            costs=(),
         )
         try:
             plain = Schema.model_validate(data)
         except ValidationError:
             return {**given, "data": data}
-        if _has_indicators(plain, model, given.get("strategy")):
-            return {**given, "data": _with_keys(data, with_indicators=True)}
+        has_indicators = _has_indicators(plain, model, given.get("strategy"))
+        costs = matrix_for(given.get("costs"), plain)
+        if has_indicators or costs:
+            return {**given, "data": _with_keys(data, with_indicators=has_indicators, costs=costs)}
         return {**given, "data": plain}
 
     @model_validator(mode="wrap")
@@ -324,6 +331,8 @@ class Job(Settings):
 
     @model_validator(mode="after")
     def _check_constraints(self) -> Self:
+        if self.costs:
+            self.costs.require_fit(self.data, self.strategy)
         if self.strategy.name == "qop" and self.constraints:
             alternative = ', or use strategy.name = "raco"' if self.data.classes else ""
             raise ValueError(f"qop takes no rate constraints; remove them{alternative}")
@@ -527,7 +536,7 @@ def _column_entries(tables: Any) -> Mapping[str, Any]:
     return columns if isinstance(columns, Mapping) else {}
 
 
-def _with_keys(data: Any, **keys: int) -> Any:
+def _with_keys(data: Any, **keys: object) -> Any:
     """Return `[data]`, given as a `Schema` or a dict, with `keys` set to the given values.
 
     A value of any other type is returned unchanged, for pydantic to reject.

@@ -32,6 +32,7 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.core.statistics.base import Dimensions
 from flower_raco.core.statistics.training import MAX_SLOPES, Slopes
+from flower_raco.job.costs import require_trainable
 from flower_raco.job.job import Job
 from flower_raco.job.weight_sums import with_weight_sums
 from flower_raco.strategies.descent.settings import DescentSettings
@@ -200,6 +201,8 @@ def _stages(
         )
     divide = custom or partial(_training_stages, job, losses)
     trains = any(stage.role is Role.STEP for stage in divide(math.inf))
+    if trains:
+        require_trainable(job.data, job.model, strategy)
     has_split = trains and needs_evaluation_split(job, divide(math.inf))
     if job.federation.by_site and trains and not any(map(_is_final, divide(math.inf))):
         raise UserError("a frontier gives no figures by site; `validate` one of its points instead")

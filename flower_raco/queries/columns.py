@@ -76,7 +76,7 @@ def with_columns(job: Job, columns: Mapping[str, Column], **tables: Any) -> Job:
     data.pop("weight", None)
     if job.data.range:
         data |= {"range": None, "bands": _ONE_CLASS}
-    return job.replace(data=data, model={}, strategy={}, **tables)
+    return job.replace(data=data, model={}, strategy={}, costs=None, **tables)
 
 
 @dataclass(frozen=True, eq=False)

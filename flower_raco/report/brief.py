@@ -98,7 +98,7 @@ class Brief:
 
     @property
     def quality(self) -> str:
-        """The model's accuracy and AUC, or a regression's error, in everyday words."""
+        """The model's accuracy, cost and AUC, or a regression's error, in everyday words."""
         report, sentences = self.report, []
         if report.has_rates and report.accuracy.estimate is not None:
             is_split = report.records_set_aside is not None
@@ -106,6 +106,13 @@ class Brief:
             sentences.append(
                 f"On {which}, its prediction is right about "
                 f"{100 * report.accuracy.estimate:.0f} times in 100."
+            )
+        if (cost := report.mean_cost) and cost.interval and cost.estimate is not None:
+            mean, least, most = map(_rounded, (cost.estimate, *cost.interval))
+            sentences.append(
+                f"By the job's costs of mistakes, a prediction costs about {mean} on average "
+                f"(from {least} to {most}), where always predicting “{cost.constant_class}” "
+                f"would cost about {_rounded(cost.constant_cost or 0)}."
             )
         low, high = (report.auc and report.auc.interval) or (0, 0)
         if report.auc and report.auc.estimate is not None and high - low < _MAX_AUC_INTERVAL:

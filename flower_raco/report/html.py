@@ -70,6 +70,8 @@ def frontier_files(report: Report) -> dict[str, bytes | str]:
     rows = [(r.bound, *cells(r), r.verdict, *cells(point.accuracy)) for point, r in results]
     columns = "bound estimate low high verdict accuracy accuracy_low accuracy_high"
     table = pd.DataFrame(rows, columns=columns.split())
+    if report.cost_matrix:
+        table[["cost", "cost_low", "cost_high"]] = [cells(point.quality) for point, _ in results]
     return {
         "frontier.csv": table.to_csv(index=False, lineterminator="\n"),
         "frontier.png": FrontierPlot(report, table).image("png"),

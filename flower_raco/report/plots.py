@@ -168,12 +168,12 @@ class TrainingCurves(Plot):
 
 
 class FrontierPlot(Plot):
-    """Accuracy against the constrained metric, with 95% intervals on both, for a `frontier` run.
+    """Accuracy or cost against the constrained metric, with 95% intervals, for a `frontier` run.
 
     Such a run trains one model for each of several bounds on a constraint. Each model is one point.
     """
 
-    alt = "Accuracy against the constrained metric, for each bound"
+    alt = "Accuracy or cost against the constrained metric, for each bound"
 
     @property
     def applies(self) -> bool:
@@ -185,17 +185,20 @@ class FrontierPlot(Plot):
         figure.set_layout_engine("constrained")
         axes, line = figure.add_subplot(), []
         for point, result in self.report.frontier.results:
-            x, y = result.estimate, point.accuracy.estimate
+            x, y = result.estimate, point.quality.estimate
             if x is not None and y is not None:
                 line.append((x, y))
                 axes.plot(result.interval or [], [y, y], color=BLUE, lw=1, alpha=0.5)
-                axes.plot([x, x], point.accuracy.interval or [], color=BLUE, lw=1, alpha=0.5)
+                axes.plot([x, x], point.quality.interval or [], color=BLUE, lw=1, alpha=0.5)
                 label = "no bound" if point.label == "none" else f"bound {point.label}"
                 axes.annotate(label, (x, y), (5, -12), textcoords="offset points", size=9)
         axes.plot([x for x, _ in line], [y for _, y in line], "o-", color=BLUE)
         axes.set_xlabel(legible(result.name)[:80], parse_math=False)
-        axes.set_ylabel("accuracy")
-        axes.set_title("Accuracy at each bound, with 95% intervals", loc="left", size=11)
+        name = self.report.frontier.measure
+        axes.set_ylabel(name)
+        axes.set_title(
+            f"{name.capitalize()} at each bound, with 95% intervals", loc="left", size=11
+        )
         axes.margins(0.1)
         axes.spines[["top", "right"]].set_visible(False)
 

@@ -10,6 +10,7 @@ from flower_raco.assessment.results import (
     ConstraintResult,
     Drift,
     Estimated,
+    MeanCost,
     ReportModel,
 )
 from flower_raco.core.spec.external import ExternalOutputs
@@ -41,10 +42,17 @@ class TrialResult(ReportModel):
     """Whether this trial's model was kept as the run's final model."""
     accuracy: Estimated
     """The accuracy of the trial's model."""
+    mean_cost: MeanCost | None = None
+    """The mean cost of the trial's predictions, if the job has `[costs]`."""
     constraints: list[ConstraintResult]
     """The result for each of the trial's constraints."""
     score: float | None = None
-    """The value that a search over settings maximises. None in a sweep of a bound (`frontier`)."""
+    """The value by which a search over settings ranks. None in a sweep of a bound (`frontier`)."""
+
+    @property
+    def quality(self) -> Estimated:
+        """The trial's mean cost if the job has costs, and otherwise its accuracy."""
+        return self.mean_cost or self.accuracy
 
 
 class Frontier(ReportModel):
@@ -56,6 +64,11 @@ class Frontier(ReportModel):
     """One trial for each bound."""
 
     @property
+    def measure(self) -> str:
+        """The name of the points' `quality`."""
+        return "cost per record" if any(point.mean_cost for point in self.points) else "accuracy"
+
+    @property
     def results(self) -> list[tuple[TrialResult, ConstraintResult]]:
         """Each bound's trial, paired with its result for the constraint whose bound varies."""
         return [(point, point.constraints[self.constraint - 1]) for point in self.points]
@@ -65,7 +78,7 @@ class Search(ReportModel):
     """The models tried by a private search over hyperparameters (`tune`)."""
 
     score: str
-    """The name of the metric that the search maximised."""
+    """The name of the metric by which the search ranked its trials."""
     trials: list[TrialResult]
     """One trial for each combination of settings."""
 
@@ -124,6 +137,8 @@ class Report(Assessment, Guarantee):
 
     A later run that starts from this one (a warm start) reuses them.
     """
+    cost_matrix: list[list[float]] | None = None
+    """The cost of each prediction (column) for each label (row), if the job has `[costs]`."""
     priced: bool
     """Whether training may have shifted the model's scores (log-odds) to meet a constraint."""
     stopped: bool = False

@@ -126,9 +126,9 @@ def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
         return ", ".join(result.qualified for result in trial.constraints)
 
     if frontier := report.frontier:
-        rows = [[p.label, cell(r), r.qualified, cell(p.accuracy)] for p, r in frontier.results]
+        rows = [[p.label, cell(r), r.qualified, cell(p.quality)] for p, r in frontier.results]
         heading = f"The frontier of {report.constraints[frontier.constraint - 1].name}"
-        return heading, ["Bound", "Reached", "Verdict", "Accuracy"], rows
+        return heading, ["Bound", "Reached", "Verdict", frontier.measure.capitalize()], rows
     if search := report.search:
         rows = [
             [t.label, format_estimate(t.score), verdicts(t), "chosen" * t.chosen]

@@ -19,7 +19,7 @@ from flower_raco.assessment.results import Assessment, Json
 from flower_raco.core.base.arrays import Arrays, Floats, unpack
 from flower_raco.core.base.errors import UserError, warn_of_data
 from flower_raco.core.base.settings import FORMAT_VERSION, read_toml
-from flower_raco.core.gradients import loss
+from flower_raco.core.gradients import decisions, loss
 from flower_raco.core.models.choice import MakeModel
 from flower_raco.core.models.families import linear_model
 from flower_raco.core.models.model import Model
@@ -183,15 +183,16 @@ class Run:
     ) -> pd.DataFrame:
         """Predict each row's class and the classes' probabilities, or a regression's value.
 
-        The constraints apply to the column `prediction`, which under constraints need not be the
-        most probable class. A run without a calibration gives its raw scores as the probabilities.
+        The constraints apply to the column `prediction`, which under constraints or costs need not
+        be the most probable class. A run without a calibration gives its raw scores in their place.
         A `DataWarning` names each column that is blank far more often than it was in training.
 
         Args:
             data: A data frame or a file with the model's feature columns.
             risk: Also return the columns of `Run.risk`.
             scores: Also return `score_CLASS`, the model's raw softmax or sigmoid, which constraints
-                shift. The prediction is the class with the highest score.
+                shift. The prediction is the class with the highest score, or under costs for more
+                than two classes, the class whose cost is least by these scores.
             images: The folder that image paths are relative to.
 
         Returns:
@@ -236,7 +237,7 @@ class Run:
             columns |= by_class("score", raw)
         classes = pd.Series(schema.classes, dtype=object)
         classes = classes.infer_objects() if classes.map(type).nunique() == 1 else classes
-        predictions = classes.array.take(loss.predictions(logits))
+        predictions = classes.array.take(decisions.predictions(logits, schema.costs))
         return pd.DataFrame({"prediction": predictions, **columns}, index=table.index)
 
     def evaluate(self, data: Source | Sequence[Source], *, images: Folder = None) -> Json:
@@ -266,7 +267,7 @@ class Run:
         """
         if self._earlier:
             earlier = self._model.adopt(self._earlier, START_MODEL)
-            predict = partial(self._model.predictions, earlier)
+            predict = partial(self._model.predictions, earlier, costs=self.job.data.costs)
             tables = [each.with_codes(START, predict(each.inputs)) for each in tables]
         job, report = self.job, self.typed_report
         if job.needs_start and not self._earlier:  # An abandoned run lacks the warm start's model.

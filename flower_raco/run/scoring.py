@@ -28,7 +28,7 @@ from flower_raco.constraints.histogram import SampledHistogram
 from flower_raco.constraints.weighting import Weighting
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.base.errors import UserError, listing
-from flower_raco.core.gradients import loss
+from flower_raco.core.gradients import decisions
 from flower_raco.core.records.embedding import Folder
 from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Records
@@ -83,7 +83,7 @@ def measure(
     weights = np.concatenate([each.row_weights for each in tables]) if job.data.weight else None
     of_scores = _score_metrics(scores_of(np.hstack(table_logits)), labels, calibration, weights)
     rates = _classification_metrics(job, sites, table_logits, tables)
-    warnings = warnings_about(rates.accuracy, rates.classes, of_scores["auc"])
+    warnings = warnings_about(rates.accuracy, rates.classes, of_scores["auc"], rates.mean_cost)
     return Assessment(**rates.given | of_scores | {"warnings": warnings})
 
 
@@ -135,7 +135,7 @@ def _classification_metrics(
     sums = np.zeros((3, *strata.shape))
     for records, own, site in zip(tables, logits, table_sites, strict=True):
         located = strata.locate(records.labels, records.codes, site)
-        predicted, terms = loss.predictions(own), weight_terms(records)
+        predicted, terms = decisions.predictions(own, job.data.costs), weight_terms(records)
         sums += [count_predictions(located, predicted, each, strata.shape) for each in terms]
     counts = SampledHistogram(sums[0], weighting=Weighting.exact(sums) if job.data.weight else None)
     if is_site_by_site:

@@ -17,6 +17,7 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.privacy.plan import Release, Role, Stage
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, Hyperparameter, SampleRate, Steps, released_total
+from flower_raco.strategies.costs import CostTerms
 from flower_raco.strategies.descent.algorithm import SMOOTHING, ClippedDescent
 from flower_raco.strategies.descent.settings import Clipping, DescentSettings
 from flower_raco.strategies.descent.typical_row import released_typical_row
@@ -61,11 +62,13 @@ class AdaptiveDescent(ClippedDescent):
         super().prepare(initial)
         if self.constraints:
             warnings.warn(_ONLY_MEASURES, stacklevel=2)
+        self._costs = CostTerms(self.plan.data.costs, knows_norms=False)
         self.sizes = np.zeros(self.plan.strata.count)
         self.smoothed = np.zeros(self.plan.strata.shape)
 
     def broadcast(self, release: Release) -> Broadcast:
-        return Broadcast(self.parameters, **self.clipper.terms())
+        weights = self._costs.label_weights
+        return Broadcast(self.parameters, label_weights=weights, **self.clipper.terms())
 
     def update_sizes(self, sizes: Floats) -> None:
         self.sizes, self.total = sizes, released_total(self.plan, sizes)

@@ -10,6 +10,7 @@ import pandas as pd
 from flower_raco.assessment.drift import shares_differ
 from flower_raco.assessment.results import Assessment, Estimated
 from flower_raco.core.spec.strata import LABEL_WEIGHT
+from flower_raco.job.writing import inline
 from flower_raco.report import text
 from flower_raco.report.report import Report
 
@@ -123,6 +124,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     yield "sites", f"{report.sites}, trust {report.trust}" if report.sites > 1 else "1"
     if report.records is not None:
         yield "records", f"{report.records:,}" + (" people" if report.person else "")
+    if report.cost_matrix:
+        yield "costs of mistakes", inline(report.cost_matrix)
     yield from _results(report)
     if report.held_out:
         yield from ((f"held out: {name}", value) for name, value in _results(report.held_out))

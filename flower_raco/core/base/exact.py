@@ -10,6 +10,7 @@ that touches a record uses one of two kinds of arithmetic that are free of this:
 - Elementwise addition, multiplication, division and square roots round alike at every position.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ vector slightly too long.
 """
 _MIN_ROW_NORM = 2.0**-200
 """A floor on a row's L1 norm in `coefficients`, so that no product's square underflows."""
+_LOG_TERMS = 16
+"""The terms of the series in `log`. The next one is below a double's precision."""
 _HALVINGS = 12
 """How often `exp` halves its argument. Five series terms are then accurate to about 1e-12."""
 
@@ -148,3 +151,17 @@ def exp(values: DeviceArray) -> DeviceArray:
     for _ in range(_HALVINGS):
         result *= result
     return result
+
+
+def log(values: DeviceArray) -> DeviceArray:
+    """Return the elementwise natural logarithm, with the same rounding at every position.
+
+    Args:
+        values: Positive numbers.
+    """
+    fractions, exponents = namespace(values).frexp(values)
+    ratio = (fractions - 1) / (fractions + 1)  # It is at most 1/3 in magnitude.
+    series: Any = 0.0
+    for power in range(_LOG_TERMS, 0, -1):
+        series = series * (ratio * ratio) + 1 / (2 * power - 1)
+    return 2 * ratio * series + (0 * fractions + exponents) * math.log(2)

@@ -121,7 +121,19 @@ def logit_gradients(
     classes = xp.arange(max(len(fitted), 2), device=labels.device)[-len(fitted) :, None]
     gradients = sharpness * (fitted - 1.0 * (classes == labels))
     if penalties:
-        by_class, softmax, temperature = penalties
-        relative = by_class[1:] - by_class[0] if len(fitted) == 1 else by_class
-        gradients += temperature * softmax * (relative - exact.ordered_sum(softmax * relative))
+        gradients += penalty_gradients(penalties)
     return gradients
+
+
+def penalty_gradients(penalties: Penalties) -> DeviceArray:
+    """Compute the gradient of each record's penalty term with respect to the softmax's logits.
+
+    Args:
+        penalties: The term of the loss that enforces the constraints.
+
+    Returns:
+        The gradients, with shape (outputs, records).
+    """
+    by_class, softmax, temperature = penalties
+    relative = by_class[1:] - by_class[0] if len(softmax) == 1 else by_class
+    return temperature * softmax * (relative - exact.ordered_sum(softmax * relative))

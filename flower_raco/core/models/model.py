@@ -14,6 +14,7 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import Count, Settings
 from flower_raco.core.gradients import loss
 from flower_raco.core.gradients.clipping import Forward
+from flower_raco.core.gradients.decisions import CostMatrix, decision_logits
 from flower_raco.core.records.records import Encoded
 
 if TYPE_CHECKING:
@@ -180,7 +181,7 @@ class Predictor(ABC):
 
         Args:
             inputs: One micro-batch, from `select_batch`.
-            logits: The logits of that micro-batch.
+            logits: The decision logits of that micro-batch, as `decision_logits` gives them.
         """
         return loss.predictions(logits)
 
@@ -205,7 +206,7 @@ class Predictor(ABC):
         """
         return self._site_logits(parameters, inputs)
 
-    def predictions(self, parameters: Floats, inputs: Encoded) -> Ints:
+    def predictions(self, parameters: Floats, inputs: Encoded, costs: CostMatrix = ()) -> Ints:
         """Predict each record's class exactly as a site would, from that record alone.
 
         As at a site, the records are shuffled, so that no record decides another record's position
@@ -214,6 +215,7 @@ class Predictor(ABC):
         Args:
             parameters: The values of the trained parameters.
             inputs: The records' encoded inputs.
+            costs: The costs that the model was trained for, if any.
 
         Returns:
             The index of each record's predicted class, in the order of `inputs`.
@@ -221,7 +223,8 @@ class Predictor(ABC):
         order = np.random.default_rng().permutation(len(inputs))
         predicted = np.zeros(len(inputs), int)
         for rows in (order[batch] for batch in self.micro_batches(len(order))):
-            predicted[rows] = loss.predictions(self._site_logits(parameters, inputs[rows]))
+            logits = self._site_logits(parameters, inputs[rows])
+            predicted[rows] = loss.predictions(decision_logits(logits, costs))
         return predicted
 
     def _site_logits(self, parameters: Floats, inputs: Encoded) -> Floats:

@@ -34,6 +34,7 @@ from flower_raco.core.spec.columns import (
     Symbol,
     as_column,
 )
+from flower_raco.core.spec.costs import Matrix
 from flower_raco.core.spec.external import ExternalOutputs
 from flower_raco.core.spec.inputs import Inputs, OneOrSeveral
 from flower_raco.core.spec.parsing import DecimalMark, NumberFormat, Thousands
@@ -139,6 +140,8 @@ class Schema(Settings):
     """The most interactions that training may add to a `pairs` model. A job's model sets it."""
     with_indicators: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether numbers and dates get a missing-value feature. A job's `model.indicators` sets it."""
+    costs: Matrix = optional(())
+    """The cost of each prediction (column) for each label (row). A job's `[costs]` sets it."""
     for_query: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether records store if each number was an integer, a fraction or empty, as queries need."""
     external: ExternalOutputs | None = optional()
@@ -169,6 +172,8 @@ class Schema(Settings):
             raise ValueError("range must be [lowest, highest], at least 1e-6 apart")
         if self.unit and not (self.range or self.bands):
             raise ValueError("only a label with a range or bands has a unit")
+        if self.costs and len(self.costs) != len(self.classes):
+            raise ValueError("costs must have a row for each class")
         if not self.range and not 2 <= len(self.classes) <= MAX_CLASSES:
             raise ValueError(
                 f"classes must list between 2 and {MAX_CLASSES:,} values; regression takes a range"

@@ -6,7 +6,7 @@ import numpy as np
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import DeviceArray, namespace
-from flower_raco.core.gradients import clipping, loss
+from flower_raco.core.gradients import clipping, decisions, loss
 from flower_raco.core.gradients.linear import LinearBatch, WhitenedRows
 from flower_raco.core.models.linear import Linear
 from flower_raco.core.models.model import Model
@@ -176,7 +176,7 @@ class MicroBatch:
     @property
     def predictions(self) -> DeviceArray:
         """The index of each row's predicted class."""
-        return self._model.decisions(self.inputs, self.logits)
+        return self._model.decisions(self.inputs, self._decision_logits(self.logits))
 
     @cached_property
     def predicted_weights(self) -> DeviceArray:
@@ -188,8 +188,9 @@ class MicroBatch:
     def softmax_slope(self) -> DeviceArray:
         """The softmax slope 4p(1-p) at the broadcast's temperature, as (outputs, rows)."""
         if self._has_one_pass:
-            return loss.softmax_slope(self._softmax_at(self.broadcast.temperature))
-        return loss.softmax_slope(loss.tempered_softmax(self.logits, self.broadcast.temperature))
+            return loss.softmax_slope(self._smoothed_predictions)
+        logits = self._decision_logits(self.logits)
+        return loss.softmax_slope(loss.tempered_softmax(logits, self.broadcast.temperature))
 
     @property
     def whitened(self) -> WhitenedRows:
@@ -206,13 +207,28 @@ class MicroBatch:
     @cached_property
     def logit_gradients(self) -> DeviceArray:
         """The gradient of that loss with respect to each row's logits, as (outputs, rows)."""
-        broadcast, penalties = self.broadcast, None
+        broadcast, penalties, costs = self.broadcast, None, self.strata.schema.costs
         if broadcast.prices is not None and broadcast.prices.any():
             columns = self._model.place(broadcast.prices).T
-            costs = self.xp.stack([exact.ordered_sum(each[self.located]) for each in columns])
-            softmax = self._softmax_at(broadcast.temperature)
-            penalties = loss.Penalties(costs, softmax, broadcast.temperature)
-        return loss.logit_gradients(self._fitted(), self.labels, broadcast.sharpness, penalties)
+            by_class = self.xp.stack([exact.ordered_sum(each[self.located]) for each in columns])
+            penalties = loss.Penalties(by_class, self._smoothed_predictions, broadcast.temperature)
+        if not (penalties and decisions.decides_by_costs(costs)):
+            return loss.logit_gradients(self._fitted(), self.labels, broadcast.sharpness, penalties)
+        of_fit = loss.logit_gradients(self._fitted(), self.labels, broadcast.sharpness)
+        at_decisions = loss.penalty_gradients(penalties)
+        return of_fit + decisions.gradients_at_logits(at_decisions, self._forward.logits, costs)
+
+    def _decision_logits(self, logits: DeviceArray) -> DeviceArray:
+        """Return values of which the highest is the prediction, under any costs in the plan."""
+        return decisions.decision_logits(logits, self.strata.schema.costs)
+
+    @cached_property
+    def _smoothed_predictions(self) -> DeviceArray:
+        """The softmax of the training pass's decision logits, at the broadcast's temperature."""
+        if not decisions.decides_by_costs(self.strata.schema.costs):
+            return self._softmax_at(self.broadcast.temperature)
+        logits = self._decision_logits(self._forward.logits)
+        return loss.tempered_softmax(logits, self.broadcast.temperature)
 
     def _fitted(self) -> DeviceArray:
         """Return the probabilities for the cross-entropy, with the logit offsets subtracted."""

@@ -13,6 +13,10 @@ STABILITY = Argument("stability", 0)
 """A constant that is added to each gradient's norm before the gradient is clipped."""
 THRESHOLD = Argument("threshold")
 """The gradient norm with which `ClipCount` compares. By default it is the clipping norm."""
+LABEL_WEIGHTS = Argument(
+    "label_weights", shape=lambda dimensions: (2,) if dimensions.strata.shape[1] == 2 else None
+)
+"""With two classes, the factor on each label's clipped gradients. A site caps it at 1."""
 ROW_NORM = Argument("row_norm", 1)
 """The norm to which `Slopes` clips a whitened row."""
 
@@ -22,11 +26,11 @@ class Gradient(Statistic):
 
     A row adds its weight times its gradient, clipped to the clipping norm and divided by that norm.
     The L2 sensitivity is therefore 1, whatever the coordinator sends, provided that the model lets
-    no record affect another record's gradient.
+    no record affect another record's gradient. Label weights can only shorten a row's term.
     """
 
     title = "clipped gradient"
-    arguments = (STABILITY,)
+    arguments = (STABILITY, LABEL_WEIGHTS)
     needs_gradients = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
@@ -41,7 +45,11 @@ class Gradient(Statistic):
     def added_to(self, total: DeviceArray | None, rows: MicroBatch) -> DeviceArray:
         """Add directly to the total, to avoid a copy of what may be millions of entries."""
         clip, stability = rows.broadcast.clip, STABILITY.value_in(rows)
-        return clipping.clipped_sum(rows.gradients, rows.weights, clip, stability, total)
+        weights, by_label = rows.weights, LABEL_WEIGHTS.value_in(rows)
+        if by_label is not None:
+            first, second = by_label.clip(0, 1).tolist()
+            weights = rows.xp.where(rows.labels == 0, first * weights, second * weights)
+        return clipping.clipped_sum(rows.gradients, weights, clip, stability, total)
 
     def finished(self, total: Ints, model: Model) -> Ints:
         return model.finished(total)

@@ -152,6 +152,7 @@ def _without_defaults(job: Job) -> dict[str, Any]:
         **{name: _changed_keys(getattr(job, name)) for name in ("privacy", "federation", "model")},
         "strategy": {} if strategy == {"name": "raco"} else strategy,
         "constraints": [_in_order({"kind": c.kind, **_changed_keys(c)}) for c in job.constraints],
+        "costs": _changed_keys(job.costs) if job.costs else {},
         "descriptions": [_changed_keys(each) for each in job.descriptions],
     }
 

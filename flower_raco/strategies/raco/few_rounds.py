@@ -32,6 +32,7 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.privacy.plan import Release, Role
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, Hyperparameter, released_total
+from flower_raco.strategies.costs import CostTerms
 from flower_raco.strategies.descent.algorithm import ClippedDescent
 from flower_raco.strategies.descent.clipping import UNCLIPPED, Clipper
 from flower_raco.strategies.descent.settings import DescentSettings
@@ -123,6 +124,8 @@ class FewRoundRaCO(ClippedDescent):
         self.dual = Dual(self.constraints, strata.shape, has_biases=bool(len(self.layout.biases)))
         self.warm_offsets = self.dual.offsets
         is_linear = plan.family.has_coefficients
+        sets_clip = settings.clip is None and settings.clipping == "constant"
+        self._costs = CostTerms(plan.data.costs, knows_norms=is_linear and sets_clip)
         self.geometry = WideGeometry(plan.data.radius) if is_linear else Geometry()
         self.controller = controllers.BiasController(strata, self.layout.biases, settings.steps)
         self.shrinkage = ShapeShrinkage(plan.data)
@@ -172,11 +175,13 @@ class FewRoundRaCO(ClippedDescent):
     def broadcast(self, release: Release) -> Broadcast:
         if release.role is Role.PRELIMINARY:
             return Broadcast(self.optimizer.parameters)
+        shifts = self.dual.offsets + self._costs.shifts
         return Broadcast(
             self.parameters,
             self.dual.penalties / self.density.peak_slope if self.constraints else None,
             self.geometry.whitening_matrix,
-            shifts=self.dual.offsets if self.dual.offsets.any() else None,
+            shifts=shifts if shifts.any() else None,
+            label_weights=self._costs.label_weights,
             temperature=self.density.temperature,
             row_norm=self.geometry.row_norm if "slopes" in self._step_statistics else None,
             **self.clipper.terms(self._clip_scale),
@@ -188,6 +193,7 @@ class FewRoundRaCO(ClippedDescent):
             return
         batch_size = release.sample_rate * self.total
         scale = self.clipper.norm * self._clip_scale / self._gradient_growth(1)
+        scale /= self._costs.mean_weight(self._class_sizes)
         sigma = self.plan.sigma(release, "gradient")
         self.unused.observe(sums["gradient"], sigma)
         noise = self.new_data_weight * scale * sigma / batch_size
@@ -258,7 +264,7 @@ class FewRoundRaCO(ClippedDescent):
             self.geometry.adopt(found, row.mean(schema))
         if self.layout.is_untrained:  # Start with each class's probability at its base rate.
             logs = np.log(self._class_shares)
-            self._add_to_biases(per_logit(logs - logs.mean()))
+            self._add_to_biases(per_logit(logs - logs.mean() + self._costs.shifts))
         self.clipper = Clipper(self.settings, self._first_clip(balance))
         if self.warm_start:
             earlier, names = self.warm_start.multipliers, inequality_names(self.constraints)
@@ -275,7 +281,9 @@ class FewRoundRaCO(ClippedDescent):
             return UNCLIPPED * self.counts.headroom * (settings.clip or self.geometry.row_norm)
         sigma = self.plan.sigma(step, "gradient") / math.sqrt(settings.steps)
         noise = sigma / (step.sample_rate * self.total * balance)
-        return settings.clip or self.geometry.clip(noise)
+        return settings.clip or self._costs.widened(
+            self.geometry.clip(noise), self.geometry.row_norm
+        )
 
     def _limit_step(self, gradient: Floats, noise: float) -> Floats:
         """Set the step size to suit the noise, and return the gradient, shortened if too long."""
@@ -356,10 +364,14 @@ class FewRoundRaCO(ClippedDescent):
         return self.total / self.counts.unit
 
     @property
+    def _class_sizes(self) -> Floats:
+        """The records in each class, from counts raised to at least their noise level."""
+        return self.plan.strata.partitions[0].confusion(self.sizes[:, None])[:, 0]
+
+    @property
     def _class_shares(self) -> Floats:
-        """Each class's share of the records, from counts raised to at least their noise level."""
-        partition = self.plan.strata.partitions[0]
-        counts = self.sizes[partition.span].reshape(-1, partition.labels).sum(axis=0)
+        """Each class's share of the records, as the loss weighs them."""
+        counts = self._costs.weighted(self._class_sizes)
         return np.asarray(counts / counts.sum())
 
     @property
