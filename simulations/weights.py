@@ -22,6 +22,8 @@ CASES = ("repeats", "adult", "credit", "loose")
 
 _TABLES = {"adult": (tables.adult, "sex"), "credit": (tables.credit_default, "SEX")}
 _MAX = 10.0
+_SIZES = (20_000, 1.0), (2_000, 1.0), (10_000, 20.0)
+"""The rows and epsilon of a run. In the last, sampling error outweighs the noise."""
 _BOUNDS = {"demographic_parity": 0.1, "equalized_odds": 0.15, "false_negative_rate": 0.3}
 
 
@@ -32,10 +34,13 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
         trials = runner.sweep("weights-repeats", _repeats, points[-1:] if runner.quick else points)
         summaries.append(trials.assign(case="repeats"))
     for name in (name for name in _TABLES if name in names):
-        sizes = [20_000] if runner.quick else [2_000, 20_000]
-        points = grid(table=[name], rows=sizes, constraint=_BOUNDS, seed=runner.seeds(20))
+        points = [
+            {"table": name, "rows": rows, "epsilon": epsilon, **point}
+            for rows, epsilon in _SIZES[: 1 if runner.quick else None]
+            for point in grid(constraint=_BOUNDS, seed=runner.seeds(20))
+        ]
         trials = runner.sweep(f"weights-{name}", _intervals, points).assign(case=name)
-        summaries.append(_means(trials, ["case", "rows", "constraint"]))
+        summaries.append(_means(trials, ["case", "rows", "epsilon"]))
     if "loose" in names:
         points = grid(largest=[3, 10, 30, 100], seed=runner.seeds(10))
         trials = runner.sweep("weights-loose", _loose, points).assign(case="loose")
@@ -114,9 +119,9 @@ def _truth(name: str, trained: raco.Run, constraint: str) -> Row:
     }
 
 
-def _intervals(table: str, rows: int, constraint: str, seed: int) -> Row:
+def _intervals(table: str, rows: int, epsilon: float, constraint: str, seed: int) -> Row:
     sample = _population(table).sample(rows, replace=True, random_state=seed)
-    trained = raco.fit(_job(table, constraint, _MAX), sample, seed=seed)
+    trained = raco.fit(_job(table, constraint, _MAX, epsilon), sample, seed=seed)
     truth, report = _truth(table, trained, constraint), trained.report
     (result,) = report["constraints"]
     is_within = truth["value"] <= _BOUNDS[constraint]
@@ -134,9 +139,9 @@ def _intervals(table: str, rows: int, constraint: str, seed: int) -> Row:
 
 def _loose(largest: float, seed: int) -> Row:
     sample = _population("adult").sample(20_000, replace=True, random_state=seed)
-    trained = raco.fit(_job("adult", "demographic_parity", largest), sample, seed=seed)
+    trained = raco.fit(_job("adult", "false_negative_rate", largest), sample, seed=seed)
     (result,) = trained.report["constraints"]
-    truth = _truth("adult", trained, "demographic_parity")
+    truth = _truth("adult", trained, "false_negative_rate")
     return {
         "accuracy": truth["accuracy"],
         "auc": truth["auc"],
