@@ -74,7 +74,7 @@ def predictions(logits: DeviceArray, costs: CostMatrix) -> DeviceArray:
 def gradients_at_logits(
     at_decisions: DeviceArray, logits: DeviceArray, costs: CostMatrix
 ) -> DeviceArray:
-    """Convert a gradient with respect to the decision logits to one with respect to the logits.
+    """Return a gradient with respect to the logits, from one for the decision logits.
 
     Args:
         at_decisions: The gradient of a function of the decision logits' softmax. Each record's
