@@ -202,16 +202,15 @@ def calibrated(
     """
     unit = row_weight(schema.person)
     evidence = evidence_of(released, sigma, edges, outcomes)
-    values = schema.classes[-schema.outputs :]
+    values, offset = schema.classes[-schema.outputs :], cost_offset(schema.costs)
     if schema.weight and outcomes and not sigma:
         # Without noise a weight stands for repeats of its row, as it does in training.
         repeated = evidence_of(released, sigma, edges, outcomes, 1 / schema.weight.repeats)
         effective = 1 / (schema.weight.repeats * outcomes.unit)
-        fitted = _fit_curves(repeated, is_penalised, moments)
+        fitted = _fit_curves(repeated, is_penalised, moments, offset)
         curves = [each._replace(rows=effective * each.rows) for each in fitted]
     else:
-        offset = cost_offset(schema.costs)
-    curves = _fit_curves(evidence, is_penalised, moments, offset)
+        curves = _fit_curves(evidence, is_penalised, moments, offset)
     classes = [
         curve.stored(value, own.counts, unit)
         for value, own, curve in zip(values, evidence, curves, strict=True)

@@ -19,7 +19,7 @@ from flower_raco.core.records.encoding import encode
 from flower_raco.core.records.records import Records
 from flower_raco.job.planning import make_plan
 
-from helpers import COLUMNS, PARITY, job, stop_after, table
+from helpers import COLUMNS, PARITY, edit, job, make_sites, stop_after, table
 
 WEIGHT = {"column": "w", "max": 10}
 FEW_STEPS = {"steps": 4}
@@ -82,6 +82,14 @@ def test_figures_are_fairlearns_and_scikit_learns(noiseless, is_private_evaluati
     assert found["weights"]["effective_records"] == pytest.approx(kish(ROWS["w"]), rel=0.01)
     sizes = {rate["size"] for rate in found["constraints"][0]["rates"]}
     assert sizes >= set(ROWS["sex"].value_counts())
+
+
+def test_the_mean_cost_is_weighted():
+    costs = {"false_negative": 5, "false_positive": 1}
+    run = raco.fit(weighted(strategy=FEW_STEPS, epsilon=math.inf).replace(costs=costs), ROWS)
+    is_wrong = run.predict(ROWS)["prediction"] != ROWS["y"]
+    expected = np.average(is_wrong * np.where(ROWS["y"] == "yes", 5, 1), weights=ROWS["w"])
+    assert run.report["mean_cost"]["estimate"] == pytest.approx(expected)
 
 
 def test_equal_weights_give_the_intervals_of_no_weights(noiseless):
@@ -220,6 +228,13 @@ def test_the_classifier_takes_sample_weight_only_with_a_declared_max():
     repeats = rows.index.repeat(weights)
     expected = RaCOClassifier(**settings).fit(features.loc[repeats], labels[repeats])
     assert own.predict_proba(features) == pytest.approx(expected.predict_proba(features), abs=0.002)
+
+
+def test_a_site_file_may_rename_the_weights(tmp_path):
+    (path,) = make_sites(tmp_path, {"north": ROWS.rename(columns={"w": "Gewicht"})}).values()
+    edit(path, "[columns]", '[columns]\nw = "Gewicht"')
+    run = raco.fit(weighted(strategy=FEW_STEPS, epsilon=math.inf), path)
+    assert run.report["weights"]["total"] == pytest.approx(ROWS["w"].sum())
 
 
 @pytest.mark.integration
