@@ -123,6 +123,11 @@ def test_validations_and_drift_run_in_their_tiny_forms(tmp_path):
     assert (found["runs"], found["none"]) == (1, 0)
 
 
+def test_weighted_intervals_cover_fairlearns_figures(tmp_path):
+    (summary,) = quick("weights", "adult", "--out", tmp_path)
+    assert (summary["covered"], summary["false_verdict"]) == (1, 0)
+
+
 @needs_data
 def test_a_bound_within_each_lender_holds_on_its_own_rows(tmp_path):
     within, _ = quick("within", "limit", "--out", tmp_path)
