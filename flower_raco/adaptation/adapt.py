@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
+from flower_raco.adaptation.order import ordering_for
 from flower_raco.adaptation.refit import Refit, cross_entropy, sparse_features, squared_error
 from flower_raco.adaptation.search import best_within_bounds
 from flower_raco.adaptation.site_bounds import SiteBound, held_rates
@@ -46,6 +47,7 @@ from flower_raco.run.scoring import measure, read_labelled
 from flower_raco.run.warm_start import RunSource, WarmStart
 from flower_raco.simulation.sites import site_names
 from flower_raco.strategies.averages import with_unused_at_average
+from flower_raco.strategies.monotone import MonotoneProjection
 
 _MIN_SLOPE = 0.3
 """A floor on the calibration curve's slope, since the fitted change is divided by that slope."""
@@ -119,7 +121,8 @@ def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[
     assert isinstance(records.inputs, CompactRows)
     features, strata = sparse_features(records.inputs), Strata(job.data, job.crossings, (site,))
     change, probabilities = _refitted(start, records, records.inputs)
-    parameters = shared.parameters + change
+    in_order = ordering_for(job.data, features, records.row_weights)
+    parameters = in_order(shared.parameters + change)
     bounds = [SiteBound.of(c, strata, records, probabilities) for c in job.inequalities((site,))]
     if shared.job.constraints:
         # A constraint that cannot be measured here is kept by not moving the decision threshold.
@@ -130,7 +133,8 @@ def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[
         held = held_rates(
             shared.job, shared.typed_report.constraints, records, probabilities, before
         )
-        best = best_within_bounds(features, errors, [*bounds, *held], shared.parameters, parameters)
+        limits = [*bounds, *held]
+        best = best_within_bounds(features, errors, limits, shared.parameters, parameters, in_order)
         is_penalised = is_penalised or not np.array_equal(best, parameters)
         parameters = best
 
@@ -139,6 +143,7 @@ def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[
     sums = features.sum(axis=0)
     change = with_unused_at_average(parameters - shared.parameters, job.data, sums, sums == 0)
     parameters = np.where(sums == 0, shared.parameters + change, parameters)
+    parameters = MonotoneProjection(job.data, unused=np.flatnonzero(sums == 0)).exact(parameters)
 
     logits = shared._model.logits(parameters, records.inputs)
     is_shifted = is_penalised or cost_offset(job.data.costs)
@@ -152,6 +157,7 @@ def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[
         "priced": is_penalised,
         **({"cost_matrix": job.data.costs} if job.data.costs else {}),
         "blanks": blank_shares(job.data, means, noise=0.0),
+        "feature_means": means.tolist(),
     }
     report = _report(job, start, parameters, site, found)
     adapted = Run(job, parameters, report.as_json(), pd.DataFrame({"round": [1]}))

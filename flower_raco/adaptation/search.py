@@ -19,6 +19,7 @@ from scipy import sparse
 from scipy.optimize import Bounds, minimize
 from scipy.special import expit, softmax
 
+from flower_raco.adaptation.order import InOrder
 from flower_raco.adaptation.site_bounds import RateLimit, SiteBound
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.gradients import loss
@@ -81,6 +82,7 @@ def best_within_bounds(
     bounds: Sequence[SiteBound],
     shared: Floats,
     refitted: Floats,
+    in_order: InOrder = lambda parameters: parameters,
 ) -> Floats:
     """Return the parameters with the fewest expected errors that were found within some bounds.
 
@@ -93,17 +95,18 @@ def best_within_bounds(
         bounds: The bounds to meet.
         shared: The parameters of the shared model, which the sites trained together.
         refitted: The parameters that suit the site best without any bounds.
+        in_order: Puts a model's monotone columns in order, as they are in `shared` and `refitted`.
     """
 
     def advantage(parameters: Floats) -> float:
         predicted = loss.predictions(parameters @ features.T)
         return float(errors.sum(axis=0).min() - errors[np.arange(len(errors)), predicted].sum())
 
-    strict = _Search(features, errors, bounds, shared, refitted).best()
+    strict = _Search(features, errors, bounds, shared, refitted, in_order).best()
     if all((bound.sizeable == bound.measured).all() for bound in bounds):
         return strict
     sparing = [replace(bound, spares_tiny_groups=True) for bound in bounds]
-    lenient = _Search(features, errors, sparing, shared, refitted).best()
+    lenient = _Search(features, errors, sparing, shared, refitted, in_order).best()
     gain = advantage(lenient) - advantage(strict)
     return lenient if gain > max(advantage(strict), _GOOD_ENOUGH) else strict
 
@@ -178,7 +181,9 @@ class _Search:
         bounds: Sequence[SiteBound],
         shared: Floats,
         refitted: Floats,
+        in_order: InOrder,
     ) -> None:
+        self._in_order = in_order
         self._features, self._transposed = features, features.T
         self._errors, self._bounds, self._refitted = errors, bounds, refitted
         self._refitted_logits = self._logits(refitted)
@@ -280,7 +285,7 @@ class _Search:
                     penalty.ascend(soft)
                 # Exact rates move in jumps, which would keep a full correction from settling.
                 penalty.correct(soft, hard, share=1.0 if step < count // 2 else 0.5)
-            proposals.append(self._descend(stage, penalties, proposals[-1]))
+            proposals.append(self._in_order(self._descend(stage, penalties, proposals[-1])))
         return proposals[1:]
 
     def _descend(self, stage: _Stage, penalties: Sequence[_Penalty], start: Floats) -> Floats:
@@ -351,7 +356,7 @@ class _Search:
                 if not length:
                     break
             parameters, logits = parameters + length * direction, logits + length * change
-        self._try(parameters)
+        self._try(self._in_order(parameters))  # A long step may have gone past a tie.
 
     def _try(self, parameters: Floats) -> None:
         """Keep a model if it ranks better than the best so far."""

@@ -136,10 +136,14 @@ class Evaluation(Analysis):
 
     def blanks(self) -> dict[str, BlankShare]:
         """Return each column's share of blank cells, if the features' noisy means are known."""
-        measured = self._model.feature_means()
-        if "means" in self.kept:
-            measured = self.kept["means"], float(self.kept["means_noise"])
+        measured = self.feature_means()
         return blank_shares(self.plan.data, *measured) if measured else {}
+
+    def feature_means(self) -> tuple[Floats, float] | None:
+        """Return the features' noisy means and their noise's standard deviation, if known."""
+        if "means" in self.kept:
+            return self.kept["means"], float(self.kept["means_noise"])
+        return self._model.feature_means()
 
     def _result(self, release: Release) -> EvaluationResult:
         """Return the counts from an evaluation of the final model, with their noise level."""

@@ -19,7 +19,7 @@ from flower_raco.budget import evaluation_noise
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import NoisyHistogram, fit_of
 from flower_raco.coordinator.coordinator import Coordinator
-from flower_raco.core.base.arrays import Arrays, Floats
+from flower_raco.core.base.arrays import Arrays, Floats, with_prefix, without_prefix
 from flower_raco.core.models.model import ParameterLayout
 from flower_raco.core.privacy.plan import Plan, Release, Role
 from flower_raco.core.statistics.broadcast import Broadcast
@@ -64,7 +64,8 @@ class SeriesStrategy(PrivateStrategy):
             scores = self._training.evaluation.scores(releases[index])
             own = EvaluationResult(sequence.histogram_of(index), scores=scores)
             job = self.series.trials[index].job
-            return self._run_of(job, sequence.models[index], history, own, **findings)
+            explained = self._explained(without_prefix(sequence.explanations, str(index)))
+            return self._run_of(job, sequence.models[index], history, own, **findings, **explained)
 
         chosen = run(sequence.chosen)
         if self.series.constraint is not None:
@@ -91,6 +92,8 @@ class _TrialSequence(Algorithm):
     """The noisy counts from each finished trial's private evaluation."""
     moments: Arrays = saved("score_moments")
     """The means and standard deviations of each finished trial's scores, if known, by its index."""
+    explanations: Arrays = saved("explanations")
+    """The `explanation` of each finished trial, with the trial's index before each key."""
     spreads: Arrays = saved("weight_spreads")
     """The sums over the weights from each finished trial's evaluation, if any, by its index."""
 
@@ -106,6 +109,7 @@ class _TrialSequence(Algorithm):
         self.models = np.zeros((0, *initial.shape))
         self.histograms = np.zeros((0, *self.plan.strata.shape))
         self.current, self.moments, self.spreads = self._new_algorithm(), {}, {}
+        self.explanations = {}
 
     @property
     def columns(self) -> list[str]:
@@ -205,6 +209,7 @@ class _TrialSequence(Algorithm):
         moments = ended.score_moments()
         if moments is not None:
             self.moments[str(self.index)] = np.stack(moments)
+        self.explanations |= with_prefix(str(self.index), ended.explanation())
         self.models = np.concatenate([self.models, ended.model[None]])
         self.histograms = np.concatenate([self.histograms, histogram[None]])
         self.history = np.concatenate([self.history, np.insert(ended.history, 0, self.index, 1)])

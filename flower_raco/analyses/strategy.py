@@ -33,12 +33,14 @@ from flower_raco.job.costs import Costs
 from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.options import Progress
 from flower_raco.report.build import build_report
+from flower_raco.report.explanation import explanation_fields
 from flower_raco.run.anchor import anchor_fields, anchor_of
 from flower_raco.run.folder import RunFolder
 from flower_raco.run.run import Run
 from flower_raco.run.warm_start import RunSource, WarmStart, with_indicators
 from flower_raco.strategies.base import Algorithm
 from flower_raco.strategies.costs import with_moved_threshold
+from flower_raco.strategies.descent.typical_row import typical_row
 from flower_raco.strategies.qop.settings import PerturbationSettings
 
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -289,6 +291,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         algorithm = self._training.algorithm
         history = pd.DataFrame(algorithm.history, columns=algorithm.columns)
         fields: Json = {"multipliers": algorithm.named_multipliers}
+        fields |= self._explained(algorithm.explanation())
         if self._origin:
             fields["start"] = self._origin.model_copy(update={"share": algorithm.new_data_weight})
         # By the time of resuming, the anchor's folder may hold another run, with another cost.
@@ -297,6 +300,16 @@ class PrivateStrategy(Coordinator[RunResult]):
         run = self._run_of(self.job, algorithm.model, history, **fields)
         run._earlier = self._model.state(self._initial) if self.job.needs_start else None
         return run
+
+    def _explained(self, known: Arrays) -> Json:
+        """Return the report's fields for reasons and bands, from an algorithm's `explanation`."""
+        schema, measured = self.job.data, self._training.evaluation.feature_means()
+        if not self.job.model.family.has_coefficients:
+            return {}
+        if measured and "means" not in known:
+            known = known | {"means": typical_row(schema, *measured).mean(schema)}
+        earlier = self._start.run.typed_report.effect_noise if self._start else None
+        return explanation_fields(schema, known, earlier, self._training.algorithm.new_data_weight)
 
     def _run_of(
         self,

@@ -6,13 +6,14 @@ from typing import Any
 
 from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.named import PositiveRate
-from flower_raco.core.base.errors import UserError, listing
+from flower_raco.core.base.errors import UserError, listing, warn_of_data
 from flower_raco.core.spec.columns import Column
 from flower_raco.core.spec.external import ExternalOutputs
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import START
 from flower_raco.job.job import SET_BY_THE_MODEL, Job
 from flower_raco.run.warm_start import RunSource, WarmStart
+from flower_raco.strategies.monotone import without_order
 
 _FILE_FORMAT = {"decimal", "thousands", "encoding", "header", "date_format"}
 """The `[data]` keys that describe the files. A run's values apply where the job gives none."""
@@ -99,13 +100,14 @@ class ValidatedModel:
         """
         if job.data.range:
             raise UserError("validate measures classifiers; for a regression, use `evaluate`")
+        self._warn_of_unkept_order(job)
         constraints = [
             _counting_groups_of(each, job) if why_unchecked(each, job, labelled) else each
             for each in job.constraints
         ]
         needed = {name for each in constraints for name in each.columns}
         groups = {
-            name: column.model_copy(update={"feature": False})
+            name: without_order(column).model_copy(update={"feature": False})
             for name, column in job.data.columns.items()
             if name in needed
         }
@@ -121,6 +123,15 @@ class ValidatedModel:
         federation = job.federation.model_copy(update={"held_out": False})
         tables = {"data": data, "model": model, "constraints": constraints, "strategy": {}}
         return job.replace(**tables, costs=costs, federation=federation)
+
+    def _warn_of_unkept_order(self, job: Job) -> None:
+        """Warn of the job's monotone columns that the model was not trained to keep in order."""
+        trained = self.run.run.job.data.columns if self.run else {}
+        kept = {(name, column.monotone) for name, column in trained.items()}
+        asked = {(name, c.monotone) for name, c in job.data.columns.items() if c.monotone}
+        if asked - kept:
+            names = listing(sorted(repr(name) for name, _ in asked - kept))
+            warn_of_data(f"a validation cannot check whether this model is monotone in {names}")
 
 
 def why_unchecked(constraint: Constraint, job: Job, labelled: bool) -> str | None:
@@ -143,7 +154,7 @@ def same_cells(one: Column, other: Column) -> bool:
         one: An entry, which may or may not be a feature.
         other: The entry of the same name in another job.
     """
-    return one.model_copy(update={"feature": other.feature}) == other
+    return one.model_copy(update={"feature": other.feature, "monotone": other.monotone}) == other
 
 
 def _counting_groups_of(constraint: Constraint, job: Job) -> Constraint:

@@ -25,6 +25,7 @@ RunDir = Annotated[Path, argument("DIR", "A finished run's folder.")]
 Site = Annotated[Path | None, option("FILE", "Read DATA with this site's settings.", "--site")]
 _RISK = "Add a column risk: the positive class's probability (risk_CLASS if multiclass)."
 _SCORES = "Add the columns score_CLASS: the model's uncalibrated softmax or sigmoid outputs."
+_REASONS = "Add reason_1 to reason_N: the columns that raise a row's score most above the average."
 
 
 @app.command("predict", rich_help_panel=_PANEL)
@@ -36,6 +37,7 @@ def _predict(
     site: Site = None,
     risk: Annotated[bool, option(None, _RISK, "--risk")] = False,
     scores: Annotated[bool, option(None, _SCORES, "--scores")] = False,
+    reasons: Annotated[int, option("N", _REASONS, "--reasons")] = 0,
 ) -> None:
     """Print each row's prediction and calibrated probabilities as CSV.
 
@@ -45,7 +47,10 @@ def _predict(
     from flower_raco.report.text import as_cell
 
     run = _load_run(folder, formats, site)
-    table = run.predict(_with_site(site, data), risk=risk, scores=scores, images=images)
+    source = _with_site(site, data)
+    table = run.predict(source, risk=risk, scores=scores, reasons=reasons, images=images)
+    for name in (f"reason_{number}" for number in range(1, reasons + 1)):
+        table[name] = table[name].map({c: as_cell(c) for c in run.job.data.features})
     classes = run.job.data.classes
     if classes:
         table["prediction"] = table["prediction"].map({c: as_cell(c) for c in classes})

@@ -48,6 +48,7 @@ from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.job.costs import Costs, matrix_for
 from flower_raco.job.writing import job_toml
 from flower_raco.strategies.base import StrategySettings
+from flower_raco.strategies.monotone import require_monotone_fit
 from flower_raco.strategies.registry import settings_for
 
 MAX_CONSTRAINTS = 100
@@ -331,6 +332,7 @@ class Job(Settings):
 
     @model_validator(mode="after")
     def _check_constraints(self) -> Self:
+        require_monotone_fit(self.data, self.model.family, self.strategy.name)
         if self.costs:
             self.costs.require_fit(self.data, self.strategy)
         if self.strategy.name == "qop" and self.constraints:

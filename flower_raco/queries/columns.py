@@ -12,6 +12,7 @@ from flower_raco.core.spec.columns import FRACTION, WHOLE, Column, NumberColumn
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.columns import consecutive_slices, count_widths
 from flower_raco.job.job import Job
+from flower_raco.strategies.monotone import without_order
 
 CLEAR_SIGMAS = 3.0
 """A noisy count is taken to be above zero if it exceeds this many standard deviations."""
@@ -71,7 +72,7 @@ def with_columns(job: Job, columns: Mapping[str, Column], **tables: Any) -> Job:
         columns: The columns for the query to read, by name.
         **tables: Any other sections of the job to replace, as in `Job.replace`.
     """
-    marked = {name: column.model_copy(update={"feature": True}) for name, column in columns.items()}
+    marked = {n: without_order(c).model_copy(update={"feature": True}) for n, c in columns.items()}
     data = job.data.as_table() | {"columns": marked, "for_query": True, "additive": False}
     data.pop("weight", None)
     if job.data.range:

@@ -1,7 +1,7 @@
 """What a linear or additive model has learnt: each column's effect, in the column's own units."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import singledispatch
 
 import numpy as np
@@ -9,7 +9,7 @@ import pandas as pd
 
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.models.families import LinearFamily, ModelFamily
+from flower_raco.core.models.families import LinearFamily, ModelFamily, linear_model
 from flower_raco.core.spec.columns import Column, ListColumn, NumberColumn
 from flower_raco.core.spec.schema import PIECES, Schema
 
@@ -20,6 +20,13 @@ POINTS = np.linspace(-1, 1, 4 * PIECES + 1)
 
 GetParameters = Callable[[], Floats]
 """A function that returns a model's parameters. Called only if needed: it may run a user's code."""
+EffectNoise = Mapping[str, Sequence[Sequence[float]]]
+"""The standard deviation of the privacy noise in each `Effect.amounts`, by the effect's name."""
+_BAND_SIGMAS = 2.1
+"""A band's half-width in standard deviations.
+
+It is a little over the 1.96 of a 95% interval, since the standard deviation is itself an estimate.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +41,26 @@ class Effect:
             has that entry only if one of its features flags blanks.
         amounts: The effects, as (outputs, values). They are 0 at the middle of a numeric column's
             range, and 0 on average over the declared categories. A list's values each add theirs.
+        sigmas: The standard deviation of the privacy noise in each amount, or None if unknown.
     """
 
     name: str
     column: Column
     values: list[object]
     amounts: Floats
+    sigmas: Floats | None = None
+
+    @property
+    def band(self) -> tuple[Floats, Floats]:
+        """The ends of the range in which the privacy noise leaves each amount. NaN if unknown."""
+        reach = np.nan if self.sigmas is None else _BAND_SIGMAS * self.sigmas
+        low, high = self.amounts - reach, self.amounts + reach
+        if self.column.monotone and isinstance(self.column, NumberColumn):
+            # On each side of the middle, every run's effect has the same sign.
+            signs = POINTS if self.column.monotone == "increasing" else -POINTS
+            above, below = np.flatnonzero(signs > 0), np.flatnonzero(signs < 0)
+            low[:, above], high[:, below] = low[:, above].clip(min=0), high[:, below].clip(max=0)
+        return low, high
 
 
 @singledispatch
@@ -67,7 +88,17 @@ def _linear_effects(
     family: LinearFamily, schema: Schema, parameters: GetParameters
 ) -> list[Effect]:
     """Read the effects off the coefficients of a linear or additive model."""
-    weights, effects = parameters(), []
+    return column_effects(schema, linear_model(schema).coefficients(parameters()))
+
+
+def column_effects(schema: Schema, weights: Floats) -> list[Effect]:
+    """Return the effect of each column other than text and images. It is linear in the weights.
+
+    Args:
+        schema: The job's schema.
+        weights: The weight of each feature in each output, as (outputs, features).
+    """
+    effects = []
     if len(weights) > 1:  # With several classes, only the differences between logits matter.
         weights = weights - weights.mean(axis=0)
     curves, indicators = set(schema.curves), schema.indicator_slices
@@ -90,15 +121,32 @@ def _linear_effects(
     return effects
 
 
-def effects_table(family: ModelFamily, schema: Schema, parameters: GetParameters) -> pd.DataFrame:
+def with_noise(effects: Sequence[Effect], noise: EffectNoise) -> list[Effect]:
+    """Return effects with their `sigmas`, where these are known.
+
+    Args:
+        effects: A model's effects.
+        noise: The `effect_noise` of the model's report.
+    """
+    return [
+        replace(each, sigmas=np.array(noise[each.name])) if each.name in noise else each
+        for each in effects
+    ]
+
+
+def effects_table(
+    family: ModelFamily, schema: Schema, parameters: GetParameters, noise: EffectNoise
+) -> pd.DataFrame:
     """Return a table of what each column adds to a model's output, at a range of its values.
 
-    The table's columns are `column`, `value` and `effect`, and also `class` for a multiclass model.
+    The table's columns are `column`, `value`, `effect`, `low` and `high`, and also `class` for a
+    multiclass model.
 
     Args:
         family: The model's family.
         schema: The job's schema.
         parameters: Returns the model's parameters.
+        noise: The `effect_noise` of the model's report.
 
     Raises:
         UserError: If the model is a network, whose columns have no separate effects.
@@ -111,11 +159,12 @@ def effects_table(family: ModelFamily, schema: Schema, parameters: GetParameters
         )
     classes = schema.classes if schema.outputs > 1 else [None]
     rows = [
-        (effect.name, value, label, amount)
-        for effect in effects
-        for label, amounts in zip(classes, effect.amounts, strict=True)
-        for value, amount in zip(effect.values, amounts, strict=True)
+        (effect.name, value, label, *numbers)
+        for effect in with_noise(effects, noise)
+        for label, *of_class in zip(classes, effect.amounts, *effect.band, strict=True)
+        for value, *numbers in zip(effect.values, *of_class, strict=True)
     ]
-    table = pd.DataFrame(rows, columns=["column", "value", "class", "effect"], dtype=object)
-    table = table.astype({"column": str, "effect": float})
+    amounts = ["effect", "low", "high"]
+    table = pd.DataFrame(rows, columns=["column", "value", "class", *amounts], dtype=object)
+    table = table.astype({"column": str} | dict.fromkeys(amounts, float))
     return table if schema.outputs > 1 else table.drop(columns="class")

@@ -7,10 +7,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from flower_raco.assessment.results import Estimated
 from flower_raco.job.job import Job
-from flower_raco.report import model_plots, text
+from flower_raco.report import effect_plots, model_plots, text
 from flower_raco.report.breakdowns import breakdowns
 from flower_raco.report.brief import Brief
-from flower_raco.report.effects import GetParameters, effects_of
+from flower_raco.report.effects import GetParameters, effects_of, with_noise
 from flower_raco.report.guarantee import Guarantee
 from flower_raco.report.not_covered import NOT_COVERED
 from flower_raco.report.plots import PLOTS, FrontierPlot, Plot
@@ -32,13 +32,16 @@ def page(job: Job, report: Report, history: pd.DataFrame, parameters: GetParamet
             separate effects to plot, such as a linear or additive model.
     """
     schema, plots = job.data, {name: kind(report, history) for name, kind in PLOTS.items()}
-    effects = effects_of(job.model.family, schema, parameters)
+    effects = effects_of(job.model.family, schema, parameters) or []
+    effects = with_noise(effects, report.effect_noise)
     outputs = schema.classes[-schema.outputs :][:_MAX_CLASSES] or [schema.label]
     return render(
         "report.html",
         report,
         brief=Brief(job, report),
-        effects={v: model_plots.effects_plot(effects, i) for i, v in enumerate(outputs) if effects},
+        effects={
+            v: effect_plots.effects_plot(effects, i) for i, v in enumerate(outputs) if effects
+        },
         plots={name: plot for name, plot in plots.items() if plot.applies},
         frontier=FrontierPlot(report, history),
     )
@@ -110,6 +113,7 @@ def render(template: str, report: Guarantee, **variables: object) -> str:
     environment.globals |= {
         "text": text,
         "model_plots": model_plots,
+        "effect_plots": effect_plots,
         "breakdowns": breakdowns,
         "not_covered": NOT_COVERED,
     }

@@ -1,4 +1,4 @@
-"""Plots of a trained model: ROC, precision-recall and calibration, and each column's effect."""
+"""Plots of a trained model: its ROC, precision-recall and calibration curves."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,25 +8,11 @@ import numpy as np
 from flower_raco.assessment.calibration import sliced_counts
 from flower_raco.assessment.results import Calibration, ClassRates, ProbabilityBin
 from flower_raco.core.base.arrays import Floats
-from flower_raco.core.spec.columns import NumberColumn
-from flower_raco.report.effects import POINTS, Effect
-from flower_raco.report.panels import (
-    QUARTERS,
-    Bar,
-    BarPanel,
-    LinePanel,
-    Panel,
-    Series,
-    SmallMultiples,
-    column_ticks,
-    tick_label,
-)
+from flower_raco.report.panels import QUARTERS, LinePanel, Series, SmallMultiples
 from flower_raco.report.plots import BLUE, ORANGE, RED
 
 CLASS_COLOURS = BLUE, ORANGE, "#2a7f45", "#8a4fb0", RED, "#0b7f8a", "#7a6a00", "#555"
 """The colour of each class's curves. Any further classes are not drawn."""
-MAX_COLUMNS, _MAX_BARS = 24, 10
-"""The most columns whose effects are drawn, and the most categories of one column."""
 _AXIS_ENDS = 0.04, 0.2, 0.4, 0.6, 1.0
 """The allowed upper ends of a probability axis, chosen so that ticks at its quarters are round."""
 _MIN_SIGMAS = 4.0
@@ -91,58 +77,3 @@ def score_plot(
 def _point_at(recall: float, line: Series, recalls: Floats) -> Series:
     """Interpolate the point of a curve at `recall`. `recalls` is the curve's `x` or its `y`."""
     return Series(line.colour, *(np.interp([recall], recalls, each) for each in (line.x, line.y)))
-
-
-def effects_plot(effects: Sequence[Effect], output: int) -> SmallMultiples:
-    """Return a plot of what the most influential columns add to one model output, on one scale.
-
-    A numeric column gets a curve, and categories, lists and special values get bars.
-
-    Args:
-        effects: The effect of every column.
-        output: The index of the model's output whose effects to draw.
-    """
-
-    def drawn(effect: Effect) -> Floats:
-        """Return the effects that are drawn as a curve or as bars. A blank's is not among them."""
-        amounts: Floats = effect.amounts[output, : len(effect.values) - (effect.values[-1] is None)]
-        return amounts
-
-    def extent(effect: Effect) -> float:
-        amounts = effect.amounts[output, : len(effect.column.declared) or None]
-        return float(np.ptp(np.append(amounts, 0)))
-
-    shown = sorted(effects, key=extent, reverse=True)[:MAX_COLUMNS]
-    limit = max((float(np.abs(drawn(effect)).max()) for effect in shown), default=0) or 1.0
-    panels: list[Panel] = []
-    for effect in shown:
-        name, column, amounts = effect.name, effect.column, drawn(effect)
-        if not isinstance(column, NumberColumn):
-            panels.append(_bar_panel(name, column.declared, amounts, limit))
-            continue
-        blank = effect.amounts[output, len(amounts) :]
-        panels.append(_number_panel(name, column, amounts[: len(POINTS)], blank, limit))
-        if column.special:
-            title = f"{name}: special values"
-            panels.append(_bar_panel(title, column.special_cells, amounts[len(POINTS) :], limit))
-    return SmallMultiples(panels)
-
-
-def _number_panel(
-    name: str, column: NumberColumn, amounts: Floats, blank: Floats, limit: float
-) -> LinePanel:
-    """Plot a numeric column's effect on an axis of ±`limit`. A blank's effect is given as text."""
-    line = Series(BLUE, (POINTS + 1) / 2, (amounts / limit + 1) / 2)
-    y_ticks = [(0.0, tick_label(-limit)), (0.5, "0"), (1.0, tick_label(limit))]
-    notes = [(column.unit or "value") + (" on a log scale" if column.scale == "log" else "")]
-    notes += [f"if blank: {amount:+,.2f}" for amount in blank]
-    x_label = "; ".join(notes)
-    return LinePanel(name, x_label, "effect", [line], (), (0.5, 0.5), column_ticks(column), y_ticks)
-
-
-def _bar_panel(title: str, values: Sequence[object], amounts: Floats, limit: float) -> BarPanel:
-    """Plot a column's most influential values as bars within ±`limit`, in the job's order."""
-    largest = np.sort(np.argsort(-np.abs(amounts), kind="stable")[:_MAX_BARS])
-    bars = [Bar(str(values[i]), f"{amounts[i]:+.2f}", amounts[i] / limit / 2) for i in largest]
-    omitted = len(amounts) - len(bars)
-    return BarPanel(title, bars, f"and {omitted:,} with less effect" if omitted else "", 0.5)

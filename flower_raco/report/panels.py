@@ -25,7 +25,9 @@ _Segment = tuple[float, float, float, float]
 
 QUARTERS: Ticks = tuple((share, f"{share:g}") for share in (0, 0.25, 0.5, 0.75, 1))
 """The ticks of an axis that runs from 0 to 1."""
-_GREY = "#525d6b"
+FAINT = "#9aa4b1"
+"""The colour of guides, and of what cannot be told from zero."""
+_GREY, _SHADE = "#525d6b", "#d3e1f2"
 _COLUMNS = 3
 _PANEL_WIDTH, _TITLE_HEIGHT, _BAR_HEIGHT = 232, 26, 11
 """The grid's sizes, in points. Three panels fill the width of the page."""
@@ -57,6 +59,14 @@ class _Canvas:
 
         self._figure.add_artist(Line2D(x, y, transform=self._transform, **style))
 
+    def area(self, x: Floats, low: Floats, high: Floats) -> None:
+        """Shade the area between two lines, behind everything else."""
+        from matplotlib.patches import Polygon
+
+        outline = np.column_stack([np.append(x, x[::-1]), np.append(low, high[::-1])])
+        shape = Polygon(outline, transform=self._transform, color=_SHADE, lw=0, zorder=0)
+        self._figure.add_artist(shape)
+
     def segments(self, ends: Sequence[_Segment], **style: Any) -> None:
         """Draw segments, each given as (x0, y0, x1, y1), as one line that NaNs interrupt."""
         points = np.reshape([(*each, np.nan, np.nan) for each in ends], (-1, 2))
@@ -74,6 +84,19 @@ class Series(NamedTuple):
     """The vertical positions, from 0 at the bottom to 1 at the top."""
 
 
+class Mark(NamedTuple):
+    """A dot beside a `LinePanel`'s axes, for a value that has no place on the horizontal axis."""
+
+    label: str
+    """The short text below the dot."""
+    colour: str
+    """Any colour that Matplotlib accepts."""
+    y: float
+    """The dot's vertical position, from 0 at the bottom to 1 at the top."""
+    band: tuple[float, float] | None
+    """The ends of a thin line through the dot, if there is one."""
+
+
 @dataclass(frozen=True, eq=False)
 class LinePanel:
     """A panel of lines and dots between two axes.
@@ -88,6 +111,8 @@ class LinePanel:
         x_ticks: The ticks of the horizontal axis.
         y_ticks: The ticks of the vertical axis.
         height: The height below the heading, in points.
+        band: The horizontal positions and the lower and upper edges of an area to shade.
+        mark: A dot to the right of the axes, which are then narrower.
     """
 
     title: str
@@ -99,6 +124,8 @@ class LinePanel:
     x_ticks: Ticks = QUARTERS
     y_ticks: Ticks = QUARTERS
     height: float = 104
+    band: tuple[Floats, Floats, Floats] | None = None
+    mark: Mark | None = None
 
     @property
     def alt(self) -> str:
@@ -106,7 +133,7 @@ class LinePanel:
         return f"{self.title}: {self.y_label} against {self.x_label}."
 
     def _draw(self, canvas: _Canvas) -> None:
-        left, width, bottom = 42, 162, self.height - 28
+        left, width, bottom = 42, 142 if self.mark else 162, self.height - 28
         axes: list[_Segment] = [(left, 0, left, bottom), (left, bottom, left + width, bottom)]
         for position, label in self.x_ticks:
             x = left + width * position
@@ -121,7 +148,17 @@ class LinePanel:
         canvas.text(8, bottom / 2, self.y_label, ha="center", rotation=90, rotation_mode="anchor")
         if self.guide:
             heights = bottom * (1 - np.array(self.guide))
-            canvas.line([left, left + width], heights, color="#9aa4b1", lw=0.8, ls="--")
+            canvas.line([left, left + width], heights, color=FAINT, lw=0.8, ls="--")
+        if self.band:
+            xs, lows, highs = self.band
+            canvas.area(left + width * xs, bottom * (1 - lows), bottom * (1 - highs))
+        if self.mark:
+            label, colour, y, ends = self.mark
+            x = left + width + 24
+            canvas.text(x, bottom + 3, label, ha="center", size=7)
+            if ends:
+                canvas.line([x, x], bottom * (1 - np.array(ends)), color=colour, lw=0.8)
+            canvas.line([x], [bottom * (1 - y)], color=colour, marker=".", ms=7)
         for colour, xs, ys in self.lines:
             canvas.line(left + width * xs, bottom * (1 - ys), color=colour, lw=1.4)
         for colour, xs, ys in self.dots:
@@ -137,6 +174,8 @@ class Bar(NamedTuple):
     """The formatted number to the right of the bar."""
     length: float
     """The bar's length as a fraction of the width available for bars. Negative bars point left."""
+    band: tuple[float, float] | None = None
+    """The ends of a thin line across the bar, like `length`. If it spans 0, the bar is grey."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,16 +209,22 @@ class BarPanel:
         left, width = 116, 68
         zero = left + width * self.zero
         tracks, positive, negative = list[_Segment](), list[_Segment](), list[_Segment]()
+        unclear, bands = list[_Segment](), list[_Segment]()
         for row, bar in enumerate(self.bars):
             y = _BAR_HEIGHT * row + 3
             canvas.text(0, y + 3, bar.label, room=24)
             canvas.text(left + width + 32, y + 3, bar.value, ha="right")
             tracks.append((left, y, left + width, y))
-            (positive if bar.length > 0 else negative).append(
-                (zero, y, zero + width * bar.length, y)
-            )
-        for colour, ends in (("#edf0f4", tracks), (BLUE, positive), (ORANGE, negative)):
+            kind = positive if bar.length > 0 else negative
+            if bar.band:
+                low, high = bar.band
+                bands.append((zero + width * low, y, zero + width * high, y))
+                kind = unclear if low <= 0 <= high else kind
+            kind.append((zero, y, zero + width * bar.length, y))
+        colours = "#edf0f4", BLUE, ORANGE, FAINT
+        for colour, ends in zip(colours, (tracks, positive, negative, unclear), strict=True):
             canvas.segments(ends, color=colour, lw=8)
+        canvas.segments(bands, color="#1c2430", lw=0.8)
         canvas.text(0, self.height - 5, self.note, style="italic")
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 
 from flower_raco import upgrade
 from flower_raco.assessment.results import (
@@ -17,6 +17,8 @@ from flower_raco.core.spec.external import ExternalOutputs
 from flower_raco.report.blanks import BlankShare
 from flower_raco.report.costs import EarlierRun, Expense, require_cost
 from flower_raco.report.guarantee import Guarantee
+
+_Sigma = Annotated[FiniteFloat, Field(ge=0)]
 
 
 class Dropout(ReportModel):
@@ -148,6 +150,10 @@ class Report(Assessment, Guarantee):
     """How many of the `records` were held out at random for evaluation, and so not trained on."""
     blanks: dict[str, BlankShare] = Field(default_factory=dict)
     """Each column's noisy share of missing values in training, if feature means were released."""
+    feature_means: list[FiniteFloat] = Field(default_factory=list)
+    """The noisy mean of each encoded feature in training, which reasons compare a row with."""
+    effect_noise: dict[str, list[list[_Sigma]]] = Field(default_factory=dict)
+    """For each column, the standard deviation of the noise in its effects, as (outputs, values)."""
     held_out: Assessment | None = None
     """The private evaluation on the sites' separate test files, if the job asked for one."""
     left: list[Dropout] = Field(default_factory=list)

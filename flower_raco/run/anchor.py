@@ -10,6 +10,7 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.job.job import Job
 from flower_raco.run.run import Run
 from flower_raco.run.warm_start import WarmStart, with_indicators
+from flower_raco.strategies.monotone import without_order
 from flower_raco.strategies.qop.least_squares import constant_model, rescaled, scores_from_logits
 from flower_raco.strategies.qop.lifted import LiftedSettings
 from flower_raco.strategies.qop.settings import PerturbationSettings
@@ -84,4 +85,5 @@ def _parameters_for(schema: Schema, earlier: Run) -> Floats:
 
 def _encoding(schema: Schema) -> object:
     """Return the features and classes, which a QOP job and the run it is anchored to must share."""
-    return list(schema.features.items()), schema.curves, schema.classes
+    features = [(name, without_order(column)) for name, column in schema.features.items()]
+    return features, schema.curves, schema.classes

@@ -38,6 +38,7 @@ from flower_raco.report.effects import effects_table
 from flower_raco.report.plots import FrontierPlot, TrainingCurves
 from flower_raco.report.report import Report
 from flower_raco.run.folder import JOB, REPORT, START_MODEL, RunFolder
+from flower_raco.run.reasons import reasons_for, require_reasons
 from flower_raco.run.scoring import measure, read_labelled
 from flower_raco.run.stored import is_abandoned, read_abandoned, read_report
 
@@ -179,7 +180,13 @@ class Run:
         return table.get("risk", table)
 
     def predict(
-        self, data: Source, *, risk: bool = False, scores: bool = False, images: Folder = None
+        self,
+        data: Source,
+        *,
+        risk: bool = False,
+        scores: bool = False,
+        reasons: int = 0,
+        images: Folder = None,
     ) -> pd.DataFrame:
         """Predict each row's class and the classes' probabilities, or a regression's value.
 
@@ -193,6 +200,9 @@ class Run:
             scores: Also return `score_CLASS`, the model's raw softmax or sigmoid, which constraints
                 shift. The prediction is the class with the highest score, or under costs for more
                 than two classes, the class whose cost is least by these scores.
+            reasons: Also return `reason_1` to `reason_N`: the columns that raise the row's score
+                most above that of the mean training row, or None once no other column raises it.
+                The score is the second class's, or with more classes the predicted class's.
             images: The folder that image paths are relative to.
 
         Returns:
@@ -201,7 +211,8 @@ class Run:
 
         Raises:
             UserError: If the table lacks a column, if `risk` or `scores` is asked of a regression,
-                or if `risk` is asked of a run without a calibration.
+                if `risk` is asked of a run without a calibration, or if `reasons` are asked of a
+                network or of a run that does not hold its mean row.
         """
         schema, calibration = self.job.data, self.typed_report.calibration
         if schema.range and (risk or scores):
@@ -210,14 +221,20 @@ class Run:
             if self.job.strategy.name == "qop":
                 raise UserError("this run has no calibration, since qop did not evaluate it")
             raise UserError("this run has no calibration; train it again to get calibrated risks")
+        require_reasons(reasons, self.job, self.typed_report)
         parsed = read_source(data, schema, schema.read_by_model, PredictionEmbedder(images))
         for excess in dict.fromkeys(excess_blanks(parsed, self.typed_report.blanks)):
             warn_of_data(f"{source_name(data)}: {excess}")
         table = parsed.table
-        chunks = (slice(at, at + _CHUNK_ROWS) for at in range(0, len(table) or 1, _CHUNK_ROWS))
+        chunks = [slice(at, at + _CHUNK_ROWS) for at in range(0, len(table) or 1, _CHUNK_ROWS)]
         logits = np.hstack([self._logits(parsed.inputs(chunk)) for chunk in chunks])
+        explained = {}
+        if reasons:
+            found = [self._reasons(parsed.inputs(at), logits[:, at], reasons) for at in chunks]
+            explained = {f"reason_{n}": each for n, each in enumerate(np.vstack(found).T, 1)}
         if schema.range:
-            return pd.DataFrame({"prediction": logits[0].clip(*schema.range)}, index=table.index)
+            values = logits[0].clip(*schema.range)
+            return pd.DataFrame({"prediction": values, **explained}, index=table.index)
 
         def by_class(prefix: str, values: Floats) -> dict[str, Floats]:
             return {f"{prefix}_{c}": each for c, each in zip(schema.classes, values, strict=True)}
@@ -238,7 +255,15 @@ class Run:
         classes = pd.Series(schema.classes, dtype=object)
         classes = classes.infer_objects() if classes.map(type).nunique() == 1 else classes
         predictions = classes.array.take(decisions.predictions(logits, schema.costs))
-        return pd.DataFrame({"prediction": predictions, **columns}, index=table.index)
+        return pd.DataFrame({"prediction": predictions, **columns, **explained}, index=table.index)
+
+    def _reasons(self, inputs: Encoded, logits: Floats, count: int) -> NDArray[np.object_]:
+        """Return `count` reasons for each of some encoded rows, whose logits are given."""
+        schema, model = self.job.data, linear_model(self.job.data)
+        rows, weights = model.features(self.parameters, inputs), model.coefficients(self.parameters)
+        means = np.array(self.typed_report.feature_means)
+        predicted = decisions.predictions(logits, schema.costs)
+        return reasons_for(schema, rows, weights, means, predicted, count)
 
     def evaluate(self, data: Source | Sequence[Source], *, images: Folder = None) -> Json:
         """Measure the model exactly on labelled data. No noise is added, so this is not private.
@@ -283,13 +308,15 @@ class Run:
         the effects add to the prediction.
 
         Returns:
-            A data frame of `column`, `value` and `effect`. With more than two classes, `class` says
-            whose logit the effect is on.
+            A data frame of `column`, `value`, `effect`, `low` and `high`. The last two bound the
+            range in which the privacy noise leaves the effect, and are NaN if the run has no
+            estimate of it. With more than two classes, `class` says whose logit the effect is on.
 
         Raises:
             UserError: If the model is a network.
         """
-        return effects_table(self.job.model.family, self.job.data, lambda: self.parameters)
+        noise = self.typed_report.effect_noise
+        return effects_table(self.job.model.family, self.job.data, lambda: self.parameters, noise)
 
     def plot(self) -> "Figure":
         """Plot the accuracy, and each constraint's estimate and Lagrange multiplier, by round.
@@ -378,6 +405,8 @@ class Run:
             job = as_job(Job.checked(tables, file), model)
             if typed.calibration and len(typed.calibration.classes) != job.data.outputs:
                 raise ValueError("the report's calibration does not match the job's classes")
+            if len(typed.feature_means) not in (0, job.data.width):
+                raise ValueError("the report's feature_means do not match the job's columns")
             file = folder / "history.csv"
             history = pd.read_csv(file)
             file = folder / "model.safetensors"

@@ -11,12 +11,14 @@ from flower_raco.constraints.named import Churn, Named
 from flower_raco.core.base.arrays import Arrays, Floats
 from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.models.model import Model
+from flower_raco.core.spec.columns import Column
 from flower_raco.core.spec.schema import PIECES, Schema
 from flower_raco.job.job import Job
 from flower_raco.report.build import model_digest
 from flower_raco.report.costs import EarlierRun
 from flower_raco.run.run import Run
 from flower_raco.strategies.base import WarmStartState, information_in
+from flower_raco.strategies.monotone import without_order
 
 RunSource = Run | str | PathLike[str]
 """A finished run, or its folder."""
@@ -158,7 +160,7 @@ def _differences(earlier: Job, job: Job) -> Iterator[str]:
     yield from _feature_differences(earlier.data, job.data)
     had, has = earlier.data.with_indicators, job.data.with_indicators
     is_same_kind = earlier.model.kind == job.model.kind
-    is_comparable = is_same_kind and earlier.data.features == job.data.features
+    is_comparable = is_same_kind and _encoded(earlier.data) == _encoded(job.data)
     # Only a built-in model can be given weights for new indicators.
     if is_comparable and had != has and (had or job.model.family.is_user_code):
         yield f"model.indicators was {str(had).lower()} and is {str(has).lower()}"
@@ -169,9 +171,14 @@ def _declared(schema: Schema, key: str) -> object:
     return schema.classes if key == "classes" else schema.model_dump().get(key)
 
 
+def _encoded(schema: Schema) -> dict[str, Column]:
+    """Return the features without `monotone`, which a new run may add or drop."""
+    return {name: without_order(column) for name, column in schema.features.items()}
+
+
 def _feature_differences(earlier: Schema, schema: Schema) -> Iterator[str]:
     """Yield a phrase for each feature that is gone, new or changed, and for a changed order."""
-    was, now = earlier.features, schema.features
+    was, now = _encoded(earlier), _encoded(schema)
     yield from (f"the feature {name!r} is gone" for name in was if name not in now)
     yield from (f"the feature {name!r} is new" for name in now if name not in was)
     for name in (name for name in was if name in now and was[name] != now[name]):
@@ -182,5 +189,7 @@ def _feature_differences(earlier: Schema, schema: Schema) -> Iterator[str]:
         scales = [f" on a {each[name].scale} scale" for each in (was, now)]
         first, second = scales if scales[0] != scales[1] else ("", "")
         yield f"{name!r} was [{was[name].summary}]{first} and is [{now[name].summary}]{second}"
+    if earlier.interactions and was == now and list(earlier.pairable) != list(schema.pairable):
+        yield "other columns are monotone, which changes those that a pairs model lets interact"
     if set(was) == set(now) and list(was) != list(now):
         yield f"the features were in the order [{listing(was, len(was))}], which has changed"

@@ -17,7 +17,7 @@ from flower_raco.assessment.results import Assessment
 from flower_raco.budget import evaluation_noise
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import fit_of
-from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.arrays import Arrays, Floats
 from flower_raco.core.base.settings import Count, Number, Positive, Settings, Share
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.models.model import ParameterLayout
@@ -222,6 +222,18 @@ class Algorithm(Analysis, EvaluatedModel):
     @property
     def named_multipliers(self) -> dict[str, float]:
         """The Lagrange multipliers above 0, by inequality name, for a later run to start from."""
+        return {}
+
+    def explanation(self) -> Arrays:
+        """Return what is known that explains a linear model, beyond its parameters.
+
+        Returns:
+            Under "means", the mean of each feature over the training rows. Under "noise", draws of
+            the privacy noise in the weights, as (draws, outputs, features). Either may be missing.
+        """
+        schema = self.plan.data
+        if self.plan.epsilon is None and self.plan.family.has_coefficients:
+            return {"noise": np.zeros((1, schema.outputs, schema.width))}
         return {}
 
     def starts_from_anchor(self, anchor: Floats) -> bool:

@@ -14,6 +14,7 @@ from flower_raco.strategies.descent.clipping import Clipper
 from flower_raco.strategies.descent.optimizer import Optimizer
 from flower_raco.strategies.descent.settings import DescentSettings
 from flower_raco.strategies.descent.unused_features import UnusedFeatures
+from flower_raco.strategies.monotone import MonotoneProjection
 
 SMOOTHING = 0.05
 """The least weight of a step's histogram of predictions in the training history's running mean."""
@@ -38,12 +39,40 @@ class ClippedDescent(Algorithm):
         self.optimizer = Optimizer(self.settings, initial)
         self.clipper = Clipper(self.settings, self.settings.clip or 1.0)
         self.unused = UnusedFeatures(self.plan.data, self.layout, initial)
+        self._projection = MonotoneProjection(self.plan.data)
         # The history leaves out the rates of smaller groups, which would be only noise.
         self._min_size = max(3 * evaluation_noise(self.plan)[1], 0.5)
 
     @property
     def model(self) -> Floats:
-        return self.unused.averaged(self.optimizer.average)
+        return self.finished(self.optimizer.average)
+
+    @property
+    def whitening_matrix(self) -> Floats | None:
+        """The matrix that whitens the rows for the steps, if there is one."""
+        return None
+
+    @property
+    def projection(self) -> MonotoneProjection:
+        """What keeps the monotone columns in order, in the space where the steps are now taken."""
+        whitening, unused = self.whitening_matrix, self.unused.features
+        kept = self._projection
+        if kept.whitening is not whitening or not np.array_equal(kept.unused, unused):
+            self._projection = MonotoneProjection(self.plan.data, whitening, unused)
+        return self._projection
+
+    def finished(self, iterate: Floats) -> Floats:
+        """Return the model that one of the optimizer's iterates stands for.
+
+        Monotone columns are put in order, and unused features get their columns' average effects.
+        The iterate itself is left out of order, as in dual averaging. It so remembers how hard the
+        gradients have pushed against the order, and one step's noise does not undo a tie.
+
+        Args:
+            iterate: The optimizer's parameters, or their mean over the last steps.
+        """
+        projection = self.projection
+        return projection.exact(self.unused.averaged(projection.nearest(iterate)))
 
     @property
     def effective_parameters(self) -> float:
@@ -55,7 +84,7 @@ class ClippedDescent(Algorithm):
     @property
     def parameters(self) -> Floats:
         """The current model parameters, at which the sites compute the next step's gradients."""
-        return self.unused.averaged(self.optimizer.parameters)
+        return self.finished(self.optimizer.parameters)
 
     @property
     def columns(self) -> list[str]:

@@ -105,8 +105,18 @@ class Optimizer(Stateful):
         moved = -self.learning_rate * direction
         moved += self.parameters
         self.parameters = moved
+        self.average = self.averaged(self.average, moved)
+
+    def averaged(self, average: Floats, iterate: Floats) -> Floats:
+        """Return a mean of the last iterates, updated with the iterate of the latest step.
+
+        Args:
+            average: The mean before the step.
+            iterate: The parameters after the step.
+        """
+        settings = self.settings
         count = self.steps - (settings.steps - math.ceil(settings.average * settings.steps))
-        self.average = self.average + (moved - self.average) / count if count > 1 else moved
+        return average + (iterate - average) / count if count > 1 else iterate
 
     def add_to_parameters(self, indices: Ints, amounts: Floats) -> None:
         """Add to some parameters directly, without a step.

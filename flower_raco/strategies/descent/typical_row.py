@@ -38,6 +38,11 @@ class TypicalRow(NamedTuple):
     """The share of the rows at each indicator of a blank or special value. Other entries are 0."""
     is_unused: Mask
     """Which features are one-hot features whose count cannot be told from zero."""
+    margins: Floats
+    """By how many standard deviations each count exceeds the least that can be told from zero.
+
+    It is infinite for a feature that counts as used whatever its count.
+    """
 
     def mean(self, schema: Schema) -> Floats:
         """Return the mean of all the encoded rows, including those with blanks.
@@ -124,22 +129,24 @@ def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> Typica
     """
     filled, blank = np.zeros(schema.width), np.zeros(schema.width)
     is_unused, sigmas = np.zeros(schema.width, bool), np.broadcast_to(sigmas, schema.width)
+    is_tested, sigmas = np.zeros(schema.width, bool), np.where(sigmas > 0, sigmas, _ROUNDING)
     filled[-1], indicator_slices = 1, schema.indicator_slices
     for name, span in schema.feature_slices.items():
         column, own, sigma = schema.columns[name], means[span], sigmas[span.start]
         threshold, last = -scipy.special.ndtri(FALSE_ALARM) * sigma, span.stop - 1
         if column.categories:
             # If the noise would hide even an equal share, a declared category counts as used.
-            is_unused[span] = (own < threshold) & (threshold < 1 / column.width)
-            is_unused[last] = own[-1] < threshold
+            is_tested[span], is_tested[last] = threshold < 1 / column.width, True
+            is_unused[span] = (own < threshold) & is_tested[span]
             is_unused[span.start + own.argmax()] &= not is_unused[span].all()
             filled[span][~is_unused[span]] = _project_onto_simplex(own[~is_unused[span]])
         elif isinstance(column, ListColumn):
-            is_unused[span] = (own < threshold) & (threshold < 1 / column.width)
+            is_tested[span] = threshold < 1 / column.width
+            is_unused[span] = (own < threshold) & is_tested[span]
             filled[span] = own.clip(0, 1) * ~is_unused[span]
         elif isinstance(column, NumberColumn):
             indicators = indicator_slices.get(name, slice(0))
-            is_unused[indicators] = means[indicators] < threshold
+            is_tested[indicators], is_unused[indicators] = True, means[indicators] < threshold
             shares = np.where(is_unused[indicators], 0, means[indicators])
             blank[indicators] = shares / max(shares.sum(), 1)
             present = max(1 - blank[indicators].sum(), _ROUNDING)
@@ -150,7 +157,8 @@ def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> Typica
                 filled[hats] = _project_onto_simplex(means[hats] / present)
         else:  # An embedding's means are shrunk together, by the James-Stein estimator.
             filled[span] = own * max(1 - len(own) * sigma**2 / (own @ own + _ROUNDING), 0)
-    return TypicalRow(filled.clip(-1, 1), blank, is_unused)
+    margins = np.where(is_tested, means / sigmas + scipy.special.ndtri(FALSE_ALARM), np.inf)
+    return TypicalRow(filled.clip(-1, 1), blank, is_unused, margins)
 
 
 def _project_onto_simplex(values: Floats) -> Floats:

@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 
 from flower_raco.analysis import Stateful, saved
-from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.models.model import ParameterLayout
 from flower_raco.core.spec.schema import Schema
 from flower_raco.strategies.averages import ColumnAverages
@@ -19,6 +19,15 @@ from flower_raco.strategies.descent.typical_row import FALSE_ALARM, TypicalRow
 
 _MIN_SIGMA = 1e-6
 """The noise assumed for a sum of gradients in a run without any. It far exceeds the rounding."""
+
+
+def evidence_limit(units: int) -> float:
+    """Return the chi-squared of a feature's summed gradients above which it counts as used.
+
+    Args:
+        units: The number of units in the first layer, each of which has a gradient for the feature.
+    """
+    return float(scipy.special.chdtri(units, FALSE_ALARM))
 
 
 class UnusedFeatures(Stateful):
@@ -77,7 +86,7 @@ class UnusedFeatures(Stateful):
         of_unused = self._first_layer(gradient)[:, self.features]
         self.evidence = self.evidence + of_unused / max(sigma, _MIN_SIGMA)
         chi_squared = (self.evidence**2).sum(axis=0) / self.steps
-        is_unused = chi_squared <= scipy.special.chdtri(len(of_unused), FALSE_ALARM)
+        is_unused = chi_squared <= evidence_limit(len(of_unused))
         self.features, self.evidence = self.features[is_unused], self.evidence[:, is_unused]
 
     def averaged(self, parameters: Floats) -> Floats:
@@ -94,6 +103,22 @@ class UnusedFeatures(Stateful):
         learnt = 0 if self._layout.is_untrained else self._differences(self._initial)
         averaged = parameters.copy()
         self._first_layer(averaged)[:, self.features] += learnt - self._differences(parameters)
+        return averaged
+
+    def with_unused(self, weights: Floats, is_unused: Mask) -> Floats:
+        """Return what `averaged` would for several linear models, had other features been unused.
+
+        Args:
+            weights: The models' weights, with the features as the last axis.
+            is_unused: Which features each model takes to be unused. It is broadcast to `weights`.
+        """
+        features = np.flatnonzero(is_unused.reshape(-1, is_unused.shape[-1]).any(axis=0))
+        if not len(features):
+            return weights
+        learnt = weights if self._layout.is_untrained else weights - self._initial
+        averaged = weights.copy()
+        differences = self._averages.differences(learnt, self.typical, features)
+        averaged[..., features] -= is_unused[..., features] * differences
         return averaged
 
     def _differences(self, parameters: Floats) -> Floats:

@@ -24,6 +24,7 @@ from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.base import Dimensions
 from flower_raco.core.statistics.training import Slopes
 from flower_raco.strategies.descent.optimizer import Optimizer
+from flower_raco.strategies.monotone import MonotoneProjection
 from flower_raco.strategies.raco.adjustments import Adjustment
 from flower_raco.strategies.raco.dual import Dual, DualStepSettings
 from flower_raco.strategies.raco.estimates import RunningMean, weighted_means
@@ -76,6 +77,8 @@ class StepEstimates:
     """What the Lagrangian is divided by, so that penalties do not lengthen the steps."""
     rate_sigmas: Floats | float = 0.0
     """The standard deviation of the error in each stratum's rates."""
+    projection: MonotoneProjection | None = None
+    """What keeps the monotone columns in order, if the job has any."""
 
     def change_from_wins(self, won: Floats) -> Floats:
         """Return the change in the histogram of predictions if some records flip to other classes.
@@ -217,7 +220,10 @@ class SlopeController(Controller):
         self, now: StepEstimates, dual: Dual, optimizer: Optimizer, gradient: Floats
     ) -> ControlledStep:
         slopes = self.estimate(now.densities)
-        parameters = self._geometry.whitened(optimizer.parameters)
+        iterate, projection = optimizer.parameters, now.projection
+        parameters = self._geometry.whitened(projection.nearest(iterate) if projection else iterate)
+        if projection:  # No move along which the projection undoes a step can change a rate.
+            slopes = projection.free_part(slopes, iterate)
         move, gain = (self._geometry.step_scale * each for each in optimizer.preview(gradient))
 
         def change_from(moves: Floats) -> Floats:

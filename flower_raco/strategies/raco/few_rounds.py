@@ -15,7 +15,7 @@ The final model is the mean of the last iterates. docs/algorithm.md describes ea
 """
 
 import math
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from flower_raco.constraints.histogram import (
     SplitEvaluation,
     fit_of,
 )
-from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.arrays import Arrays, Floats
 from flower_raco.core.privacy.plan import Release, Role
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, Hyperparameter, released_total
@@ -48,6 +48,7 @@ from flower_raco.strategies.raco.geometry import (
     logit_curvatures,
 )
 from flower_raco.strategies.raco.lagrangian import by_constraint, inequality_names
+from flower_raco.strategies.raco.replay import NoiseReplay
 from flower_raco.strategies.raco.whitening import whiten
 from flower_raco.strategies.record_counts import RecordCounts
 
@@ -113,6 +114,8 @@ class FewRoundRaCO(ClippedDescent):
     """The logit offsets that a warm start's parameters already contain."""
     shrinkage: ShapeShrinkage = saved("curves")
     """The part that keeps an additive model's shape functions from bending to fit noise."""
+    replay: NoiseReplay = saved("replay")
+    """The part that estimates the privacy noise in the model. It follows only whitened steps."""
 
     def prepare(self, initial: Floats) -> None:
         super().prepare(initial)
@@ -134,6 +137,18 @@ class FewRoundRaCO(ClippedDescent):
             if "near_count" in self._step_statistics:
                 has_slopes = "slopes" in self._step_statistics
                 self.controller = SlopeController(strata, self.geometry, has_slopes)
+        whitened = cast(WhitenedGeometry, self.geometry)
+        self.replay = NoiseReplay(self.optimizer, whitened, self.shrinkage, self.unused)
+
+    @property
+    def whitening_matrix(self) -> Floats | None:
+        return self.geometry.whitening_matrix
+
+    def explanation(self) -> Arrays:
+        known, draws = super().explanation(), self.replay.draws(self.projection)
+        if isinstance(self.geometry, WhitenedGeometry):
+            known["means"] = self.geometry.mean
+        return known if draws is None else known | {"noise": draws}
 
     @property
     def effective_parameters(self) -> float:
@@ -163,7 +178,7 @@ class FewRoundRaCO(ClippedDescent):
         geometry = self.geometry
         if not isinstance(geometry, WhitenedGeometry):
             return None
-        weights = geometry.whitened(self.optimizer.average)
+        weights = geometry.whitened(self.projection.nearest(self.optimizer.average))
         mean = super().model @ geometry.mean  # A subclass's `model` may hold more than weights.
         covariance = weights @ geometry.covariance @ weights.T
         if len(mean) == 1:  # The score is the logit itself, so no draws are needed.
@@ -214,6 +229,7 @@ class FewRoundRaCO(ClippedDescent):
             self.dual.refresh(self._with_evaluation_noise(mass))
         direction = self.geometry.step_scale * self.optimizer.direction(gradient)
         direction = self.geometry.unwhitened(self._shrink_bends(direction, noise))
+        self._replay_step(gradient, noise)
         self.optimizer.move(
             direction if self.settings.whitens else self.new_data_weight * direction
         )
@@ -262,6 +278,8 @@ class FewRoundRaCO(ClippedDescent):
             pooled = self._records / self.new_data_weight
             found = whiten(schema, row, unit * sums["moments"], unit * sigma, balance, pooled)
             self.geometry.adopt(found, row.mean(schema))
+            if self.settings.sets_step_sizes and self.plan.epsilon is not None:
+                self.replay.begin(row.margins, self.projection)
         if self.layout.is_untrained:  # Start with each class's probability at its base rate.
             logs = np.log(self._class_shares)
             self._add_to_biases(per_logit(logs - logs.mean() + self._costs.shifts))
@@ -289,14 +307,28 @@ class FewRoundRaCO(ClippedDescent):
         """Set the step size to suit the noise, and return the gradient, shortened if too long."""
         if not (isinstance(self.geometry, WhitenedGeometry) and self.settings.sets_step_sizes):
             return gradient
-        # A sample's gradient also differs from the gradient of all the records.
-        unsampled = 1 / self.plan.release(Role.STEP).sample_rate - 1
-        sampling_variance = (
-            self.new_data_weight**2 * unsampled * self._curvatures / 4 / self._records
-        )
-        self.geometry.detect_overshoot(gradient, np.sqrt(noise**2 + sampling_variance))
+        self.geometry.detect_overshoot(gradient, self._with_sampling_error(noise))
         self.geometry.set_step_scale(self._curvatures, noise, self.settings.learning_rate)
         return self.geometry.limited(gradient, self.settings.learning_rate)
+
+    def _with_sampling_error(self, noise: float) -> Floats:
+        """Return each logit's gradient noise, with how a sample differs from all the records."""
+        unsampled = 1 / self.plan.release(Role.STEP).sample_rate - 1
+        variance = self.new_data_weight**2 * unsampled * self._curvatures / 4 / self._records
+        return np.sqrt(noise**2 + variance)
+
+    def _replay_step(self, gradient: Floats, noise: float) -> None:
+        """Let the replay take the step that the optimizer is about to finish."""
+        if self.replay.is_following:
+            trained, is_penalised = self._is_trained, bool(self.dual.penalties.any())
+            sigmas = trained * self._with_sampling_error(noise)[:, None]
+            curvatures = self._curvatures
+            self.replay.step(trained * gradient, sigmas, curvatures, self.projection, is_penalised)
+
+    @property
+    def _is_trained(self) -> Floats:
+        """For each feature, 1 if the steps may move its weight, or else 0."""
+        return np.ones(self.plan.data.width)
 
     def _shrink_bends(self, direction: Floats, noise: float) -> Floats:
         """Return the step's direction, less any bending of an additive model that may be noise."""
@@ -337,7 +369,9 @@ class FewRoundRaCO(ClippedDescent):
             self.new_data_weight if self.settings.whitens else 1
         )
         histogram, sigmas = self._with_evaluation_noise(mass), np.sqrt(self.rate_filter.variance)
-        return StepEstimates(histogram, self.sizes, self.total, densities, peak, loss_scale, sigmas)
+        return StepEstimates(
+            histogram, self.sizes, self.total, densities, peak, loss_scale, sigmas, self.projection
+        )
 
     def _with_evaluation_noise(self, mass: Floats) -> NoisyHistogram:
         """Return the histogram of predictions, annotated with the private evaluations' errors.

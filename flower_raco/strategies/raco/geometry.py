@@ -178,6 +178,7 @@ class WhitenedGeometry(Geometry):
         self.whitening_matrix, self.covariance, self.rare_values, _, _ = found
         self.mean, self._floor, self.directions = mean, found.floor, found.directions
         self.row_norm = math.sqrt(found.covariance.trace() + found.rare_values[-1] ** 2)
+        vars(self).pop("_inverse", None)  # It is cached, and belongs to the former matrix.
 
     def clip(self, noise: float) -> float:
         # The whitening floor measures the noise here, and each further logit adds to that noise.
@@ -288,17 +289,29 @@ class ShapeShrinkage(Stateful):
         if not self._hats:
             return move
         self.summed_moves = np.broadcast_to(self.summed_moves, move.shape)
-        before = self._shrunk_sum(variances)
+        before = self._shrunk(self.summed_moves, variances)
         self.summed_moves = self.summed_moves + move
         self.noise_variance = self.noise_variance + noise**2
         self.sampling_sigma = self.sampling_sigma + sampling
-        return self._shrunk_sum(variances) - before
+        return self._shrunk(self.summed_moves, variances) - before
 
-    def _shrunk_sum(self, variances: Floats) -> Floats:
-        """Return `summed_moves`, with each shape function's bend soft-thresholded as one group."""
-        shrunk = self.summed_moves.copy()
+    def response(self, changes: Floats, variances: Floats) -> Floats:
+        """Return how the shrunk sum of the moves would differ, had the moves been different.
+
+        Args:
+            changes: Changes in the sum of the proposed moves, as (changes, logits, features).
+            variances: The variance of each whitened feature.
+        """
+        if not self._hats:
+            return changes
+        actual = self._shrunk(self.summed_moves, variances)
+        return self._shrunk(self.summed_moves + changes, variances) - actual
+
+    def _shrunk(self, summed: Floats, variances: Floats) -> Floats:
+        """Return sums of moves, with each shape function's bend soft-thresholded as one group."""
+        shrunk = summed.copy()
         for hats in self._hats:
             error = self.noise_variance + _SAMPLING_SHARE * self.sampling_sigma**2 * variances[hats]
-            length = max(float(np.linalg.norm(shrunk[:, hats])), 1e-30)
-            shrunk[:, hats] *= max(1 - _BEND_THRESHOLD * np.sqrt(error.sum()) / length, 0)
+            lengths = np.linalg.norm(shrunk[..., hats], axis=(-2, -1), keepdims=True).clip(1e-30)
+            shrunk[..., hats] *= (1 - _BEND_THRESHOLD * np.sqrt(error.sum()) / lengths).clip(0)
         return shrunk
