@@ -26,6 +26,7 @@ from flower_raco.core.statistics.training import Slopes
 from flower_raco.strategies.descent.optimizer import Optimizer
 from flower_raco.strategies.monotone import MonotoneProjection
 from flower_raco.strategies.raco.adjustments import Adjustment
+from flower_raco.strategies.raco.decision_map import DecisionMap
 from flower_raco.strategies.raco.dual import Dual, DualStepSettings
 from flower_raco.strategies.raco.estimates import RunningMean, weighted_means
 from flower_raco.strategies.raco.geometry import WhitenedGeometry
@@ -224,21 +225,26 @@ class SlopeController(Controller):
         parameters = self._geometry.whitened(projection.nearest(iterate) if projection else iterate)
         if projection:  # No move along which the projection undoes a step can change a rate.
             slopes = projection.free_part(slopes, iterate)
+        costs, temperature = self._strata.schema.costs, 4 * now.peak_slope
+        decided = DecisionMap.fitted(parameters, self._geometry.covariance, costs, temperature)
+        parameters = decided.parameters(parameters)
         move, gain = (self._geometry.step_scale * each for each in optimizer.preview(gradient))
 
         def change_from(moves: Floats) -> Floats:
-            moves = without_scaling(moves, parameters)
+            moves = without_scaling(decided.forward(moves), parameters)
             won = np.einsum("slf,...lf->...sl", slopes, moves, optimize=True)
             return now.change_from_wins(won)
 
         def gradient_of(penalties: Floats) -> Floats:
             weights = now.cost_of_wins(penalties) * now.sizes[:, None] / now.total
             gradients = np.einsum("...sl,slf->...lf", weights, slopes, optimize=True)
-            return without_scaling(gradients, parameters) / (now.peak_slope * now.loss_scale)
+            gradients = decided.backward(without_scaling(gradients, parameters))
+            return gradients / (now.peak_slope * now.loss_scale)
 
         def response(adjustment: Adjustment) -> Floats:
             from_penalties = change_from(-gain * gradient_of(adjustment.penalties))
-            return from_penalties + now.change_from_offsets(adjustment.offsets)
+            offsets = decided.forward(adjustment.offsets[..., None])[..., 0]
+            return from_penalties + now.change_from_offsets(offsets)
 
         chosen = dual.ascend(now.histogram, change_from(move), response, _SLOPE_STEP)
         adjusted = gradient + gradient_of(chosen.penalties)
