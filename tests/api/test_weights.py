@@ -19,7 +19,18 @@ from flower_raco.core.records.encoding import encode
 from flower_raco.core.records.records import Records
 from flower_raco.job.planning import make_plan
 
-from helpers import COLUMNS, PARITY, edit, job, make_sites, stop_after, table
+from helpers import (
+    COLUMNS,
+    PARITY,
+    DeployedGrid,
+    Serving,
+    approve,
+    edit,
+    job,
+    make_sites,
+    stop_after,
+    table,
+)
 
 WEIGHT = {"column": "w", "max": 10}
 FEW_STEPS = {"steps": 4}
@@ -230,11 +241,17 @@ def test_the_classifier_takes_sample_weight_only_with_a_declared_max():
     assert own.predict_proba(features) == pytest.approx(expected.predict_proba(features), abs=0.002)
 
 
-def test_a_site_file_may_rename_the_weights(tmp_path):
-    (path,) = make_sites(tmp_path, {"north": ROWS.rename(columns={"w": "Gewicht"})}).values()
-    edit(path, "[columns]", '[columns]\nw = "Gewicht"')
-    run = raco.fit(weighted(strategy=FEW_STEPS, epsilon=math.inf), path)
-    assert run.report["weights"]["total"] == pytest.approx(ROWS["w"].sum())
+@pytest.mark.integration
+def test_a_serving_site_reads_weights_under_its_own_name_and_odd_ones_stop_nothing(tmp_path):
+    odd = ROWS[:3].assign(w=[None, -1, math.inf])
+    rows = pd.concat([ROWS, odd]).rename(columns={"w": "Gewicht"})
+    paths = make_sites(tmp_path, {"north": rows}, epsilon=20.0)
+    edit(paths["north"], "[columns]", '[columns]\nw = "Gewicht"')
+    asked = weighted(strategy=FEW_STEPS, epsilon=10.0, federation={"sites": ["north"]})
+    approve(paths, asked)
+    served = raco.RaCO.from_job(asked).start(DeployedGrid(paths, app=Serving()))
+    for run in (served, raco.fit(asked, paths["north"])):
+        assert run.report["weights"]["total"] == pytest.approx(ROWS["w"].sum(), rel=0.1)
 
 
 @pytest.mark.integration
