@@ -29,37 +29,37 @@ Loss = Callable[[Floats, Ints], tuple[float, Floats]]
 """A function from a change in some rows' outputs, and their indices, to a loss and its gradient."""
 
 
-def cross_entropy(logits: Floats, labels: Ints, weights: Floats) -> Loss:
+def cross_entropy(logits: Floats, labels: Ints, weights: Floats | None = None) -> Loss:
     """Return the cross-entropy loss, as a function of a change to the logits.
 
     Args:
         logits: The current logits, with shape (rows, outputs). With two classes there is one
             output, the log-odds of the second class.
         labels: The index of each row's class.
-        weights: How many rows each row counts as.
+        weights: How many rows each row counts as. By default, one.
     """
     classes = max(logits.shape[1], 2)
 
     def loss(change: Floats, rows: Ints) -> tuple[float, Floats]:
         moved = np.pad(logits[rows] + change, ((0, 0), (classes - logits.shape[1], 0)))
         logs, is_label = log_softmax(moved, axis=1), np.eye(classes)[labels[rows]]
-        own = weights[rows, None]
+        own = 1.0 if weights is None else weights[rows, None]
         gradients = own * (np.exp(logs) - is_label)
         return -float((own * logs * is_label).sum()), gradients[:, -logits.shape[1] :]
 
     return loss
 
 
-def squared_error(residuals: Floats, weights: Floats) -> Loss:
+def squared_error(residuals: Floats, weights: Floats | None = None) -> Loss:
     """Return half the squared error, as a function of a change to the predictions.
 
     Args:
         residuals: The current errors, with shape (rows, 1), scaled to a mean square of 1.
-        weights: How many rows each row counts as.
+        weights: How many rows each row counts as. By default, one.
     """
 
     def loss(change: Floats, rows: Ints) -> tuple[float, Floats]:
-        errors, own = change - residuals[rows], weights[rows, None]
+        errors, own = change - residuals[rows], 1.0 if weights is None else weights[rows, None]
         return float((own * errors**2).sum() / 2), own * errors
 
     return loss
