@@ -28,8 +28,8 @@ NUMBER_BINS = 128
 """The number of equal bins in a number's range. As a power of two, it makes the edges exact."""
 MAX_GROUPS = 11
 """The most groups of one column. With more, each would hold too few rows for the noise."""
-MAX_PICKED = 7
-"""The most columns that take part in interactions. Their 21 pairs share one sum's budget."""
+MAX_PICKED = 9
+"""The most columns that take part in interactions. Their 36 pairs share one sum's budget."""
 _FACTOR_BITS = exact.FEATURE_BITS // 2
 """The fractional bits of a factor, so that a product of two is a feature with no rounding."""
 

@@ -22,13 +22,16 @@ from flower_raco.core.models.interactions import (
 )
 from flower_raco.core.spec.schema import PIECES, Schema
 
-_RANGES = 6
-"""The number of groups, of about equal size, into which a column with an order is divided."""
+_RANGES = 4
+"""The number of groups, of about equal size, into which a column with an order is divided.
+
+With more, the noise in the smaller groups hides more interactions than the finer cuts reveal.
+"""
 _MIN_SHARE = 0.012
 """The least share of the rows that a category or a special value needs for a group of its own."""
 _MANY_CATEGORIES = 2 * MAX_GROUPS
 """A column with more categories than this is put in the order of their effects, and cut up."""
-_MIN_Z = 2.6
+_MIN_Z = 2.1
 """How many standard deviations a contrast must be from 0. A false one costs less than a miss."""
 _MAX_PER_PAIR = 6
 """The most interactions that one search takes from one pair of columns."""
