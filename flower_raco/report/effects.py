@@ -127,7 +127,14 @@ def with_noise(effects: Sequence[Effect], noise: EffectNoise) -> list[Effect]:
     Args:
         effects: A model's effects.
         noise: The `effect_noise` of the model's report.
+
+    Raises:
+        UserError: If the noise does not fit the effects, as in a damaged report.
     """
+    for each in effects:
+        outputs, values = each.amounts.shape
+        if each.name in noise and list(map(len, noise[each.name])) != [values] * outputs:
+            raise UserError("the report's effect_noise does not match the job's columns")
     return [
         replace(each, sigmas=np.array(noise[each.name])) if each.name in noise else each
         for each in effects
