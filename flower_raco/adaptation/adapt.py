@@ -31,6 +31,7 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError, warn_of_data
 from flower_raco.core.base.settings import FORMAT_VERSION
 from flower_raco.core.gradients import decisions, loss
+from flower_raco.core.models.families import linear_model
 from flower_raco.core.records.embedding import Folder
 from flower_raco.core.records.reading import Source
 from flower_raco.core.records.records import Records
@@ -118,15 +119,19 @@ def adapt(
 def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[str]) -> Run:
     """Refit the shared model to a site's records, bring it within the bounds, and measure it."""
     shared, is_penalised, records = start.run, start.origin.priced, _in_effective_rows(given)
-    assert isinstance(records.inputs, CompactRows)
-    features, strata = sparse_features(records.inputs), Strata(job.data, job.crossings, (site,))
-    change, probabilities = _refitted(start, records, records.inputs)
+    model = linear_model(job.data)
+    rows, initial = (
+        model.features(shared.parameters, records.inputs),
+        model.coefficients(shared.parameters),
+    )
+    features, strata = sparse_features(rows), Strata(job.data, job.crossings, (site,))
+    change, probabilities = _refitted(start, records, rows)
     in_order = ordering_for(job.data, features, records.row_weights)
-    parameters = in_order(shared.parameters + change)
+    weights = in_order(initial + change)
     bounds = [SiteBound.of(c, strata, records, probabilities) for c in job.inequalities((site,))]
     if shared.job.constraints:
         # A constraint that cannot be measured here is kept by not moving the decision threshold.
-        uncalibrated = loss.probabilities(shared._model.logits(parameters, records.inputs))
+        uncalibrated = loss.probabilities((features @ weights.T).T)
         mistakes = 1 - uncalibrated if notes else _expected_mistakes(probabilities, job.data.costs)
         errors = np.ascontiguousarray((mistakes * records.weights / _total(records)).T)
         before = loss.predictions(shared._logits(records.inputs))
@@ -134,16 +139,17 @@ def _adapted(start: WarmStart, job: Job, site: str, given: Records, notes: list[
             shared.job, shared.typed_report.constraints, records, probabilities, before
         )
         limits = [*bounds, *held]
-        best = best_within_bounds(features, errors, limits, shared.parameters, parameters, in_order)
-        is_penalised = is_penalised or not np.array_equal(best, parameters)
-        parameters = best
+        best = best_within_bounds(features, errors, limits, initial, weights, in_order)
+        is_penalised = is_penalised or not np.array_equal(best, weights)
+        weights = best
 
     # A feature that no row here uses moves by its column's average change. It so keeps what the
     # shared model learnt about it from the other sites.
     sums = features.sum(axis=0)
-    change = with_unused_at_average(parameters - shared.parameters, job.data, sums, sums == 0)
-    parameters = np.where(sums == 0, shared.parameters + change, parameters)
-    parameters = MonotoneProjection(job.data, unused=np.flatnonzero(sums == 0)).exact(parameters)
+    change = with_unused_at_average(weights - initial, job.data, sums, sums == 0)
+    weights = np.where(sums == 0, initial + change, weights)
+    weights = MonotoneProjection(job.data, unused=np.flatnonzero(sums == 0)).exact(weights)
+    parameters = model.with_coefficients(shared.parameters, weights)
 
     logits = shared._model.logits(parameters, records.inputs)
     is_shifted = is_penalised or cost_offset(job.data.costs)
@@ -248,7 +254,7 @@ def _refitted(start: WarmStart, records: Records, rows: CompactRows) -> tuple[Fl
         The change, and the estimated probability of each label, with shape (classes, records). A
         regression has no classes.
     """
-    schema, logits = start.run.job.data, start.run._logits(rows)
+    schema, logits = start.run.job.data, start.run._logits(records.inputs)
     if schema.range:
         residuals = records.targets_within(schema.span) - logits[0]
         unit = float(np.sqrt(np.average(residuals**2, weights=records.scaled_weights))) or 1.0

@@ -1,13 +1,16 @@
 """Encode a table's raw columns in ONNX as `Run.predict` does, and apply a dense layer to them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
+from functools import partial
 from typing import cast
 
 import numpy as np
 
+from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
+from flower_raco.core.models.interactions import MAX_GROUPS, NUMBER_BINS, Interactions
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import (
     CategoryColumn,
@@ -27,7 +30,12 @@ _EPOCH = float(date(1970, 1, 1).toordinal())
 
 
 def weighted_sums(
-    graph: Graph, schema: Schema, inputs: Mapping[str, str], weight: Floats, bias: Floats
+    graph: Graph,
+    schema: Schema,
+    inputs: Mapping[str, str],
+    weight: Floats,
+    bias: Floats,
+    interactions: Interactions | None = None,
 ) -> Name:
     """Declare an input for each column, and apply a dense layer to the columns' features.
 
@@ -40,6 +48,7 @@ def weighted_sums(
         inputs: The name of the graph's input for each column.
         weight: The layer's weights, with shape (outputs, features).
         bias: The layer's bias for each output.
+        interactions: A `pairs` model's interactions.
 
     Returns:
         The layer's result, as doubles of shape [n, outputs].
@@ -48,7 +57,7 @@ def weighted_sums(
         UserError: If a column cannot be exported.
     """
     total: Name | Floats = bias
-    slices = schema.feature_slices
+    slices, bins = schema.feature_slices, {}
     declared = {
         source: (graph.input(inputs[source], dtype), dtype)
         for source, dtype in _types_of_inputs(schema).items()
@@ -56,16 +65,25 @@ def weighted_sums(
     for name, column in schema.features.items():
         weights, (cells, dtype) = weight.T[slices[name]], declared[column.reads(name)]
         if isinstance(column, NumberColumn):
-            term = _number_term(graph, cells, column, weights, schema)
+            feature, tests = (
+                _feature(graph, cells, column),
+                _indicators(graph, cells, column, schema),
+            )
+            term = _number_term(graph, feature, tests, weights, schema)
+            bins[name] = partial(_bins_of_numbers, graph, feature, tests)
         elif isinstance(column, ListColumn):
             term = graph.node(
                 "MatMul", _listed(graph, cells, column, schema.number_format), weights
             )
-        elif dtype is object:
-            codes = codes_of_texts(graph, cells, column.categories, schema.number_format)
-            term = graph.node("Gather", weights, codes)
         else:
-            term = graph.node("Gather", weights, _codes_of_numbers(graph, cells, column))
+            if dtype is object:
+                codes = codes_of_texts(graph, cells, column.categories, schema.number_format)
+            else:
+                codes = _codes_of_numbers(graph, cells, column)
+            term = graph.node("Gather", weights, codes)
+            bins[name] = partial(graph.node, "Identity", codes)
+        total = graph.node("Add", total, term)
+    for term in _pair_terms(graph, schema, weight, interactions, bins) if interactions else ():
         total = graph.node("Add", total, term)
     assert isinstance(total, Name)  # A schema has at least one feature.
     return total
@@ -112,15 +130,8 @@ def _listed(graph: Graph, cells: Name, column: ListColumn, number_format: Number
     return graph.node("Concat", kept, lists_none, axis=1)
 
 
-def _number_term(
-    graph: Graph, cells: Name, column: NumberColumn, weights: Floats, schema: Schema
-) -> Name:
-    """Add nodes that give what a number or a date adds to each output, with shape [n, outputs]."""
-    features = _feature(graph, cells, column)
-    if schema.additive:
-        features = _with_hats(graph, features)
-    of_amount, of_indicators = np.split(weights, [schema.hats_in(slice(0, None)).stop])
-    term = graph.node("MatMul", features, of_amount)
+def _indicators(graph: Graph, cells: Name, column: NumberColumn, schema: Schema) -> list[Name]:
+    """Add nodes that tell whether a cell is each special value, and last whether it is blank."""
     tests = []
     for value in column.parsed_special:
         if isinstance(column, DateColumn):  # Any time on that day matches.
@@ -129,10 +140,56 @@ def _number_term(
             tests.append(graph.node("And", *ends))
         else:
             tests.append(graph.node("Equal", cells, value))
-    tests += [graph.node("Not", _is_known(graph, cells))] if schema.with_indicators else []
-    for test, weight in zip(tests, of_indicators, strict=True):
+    return [*tests, graph.node("Not", _is_known(graph, cells))] if schema.with_indicators else tests
+
+
+def _number_term(
+    graph: Graph, feature: Name, indicators: Sequence[Name], weights: Floats, schema: Schema
+) -> Name:
+    """Add nodes that give what a number or a date adds to each output, with shape [n, outputs]."""
+    features = _with_hats(graph, feature) if schema.additive else feature
+    of_amount, of_indicators = np.split(weights, [schema.hats_in(slice(0, None)).stop])
+    term = graph.node("MatMul", features, of_amount)
+    for test, weight in zip(indicators, of_indicators, strict=True):
         term = graph.node("Where", graph.reshaped(test, 1), weight, term)
     return term
+
+
+def _bins_of_numbers(graph: Graph, feature: Name, indicators: Sequence[Name]) -> Name:
+    """Add nodes that give each number's bin, as `bins_of` does, with shape [n]."""
+    # Adding half a unit in the last place stands for a site's rounding of the feature.
+    shifted = graph.node("Add", graph.reshaped(feature), 1 + 2.0 ** -(exact.FEATURE_BITS + 1))
+    position = graph.node("Mul", shifted, NUMBER_BINS / 2)
+    bins = graph.cast(graph.node("Clip", position, 0.0, NUMBER_BINS - 1.0), np.int64)
+    for number, test in enumerate(indicators, NUMBER_BINS):
+        bins = graph.node("Where", test, np.int64(number), bins)
+    return bins
+
+
+def _pair_terms(
+    graph: Graph,
+    schema: Schema,
+    weight: Floats,
+    interactions: Interactions,
+    bins: Mapping[str, Callable[[], Name]],
+) -> Iterator[Name]:
+    """Add nodes that look up what each pair of columns adds, each with shape [n, outputs].
+
+    `bins` has a function for each column, which adds the nodes that give its cells' bins.
+    """
+    names, is_used = list(schema.pairable), interactions.is_used
+    groups = {
+        at: graph.node("Gather", interactions.groups[at], bins[names[interactions.columns[at]]]())
+        for at in np.unique(interactions.pairs[is_used])
+    }
+    for first, second in np.unique(interactions.pairs[is_used], axis=0):
+        slots = np.flatnonzero((interactions.pairs == (first, second)).all(axis=1))
+        left, right = interactions.factors[slots].swapaxes(0, 1)
+        table = np.einsum(
+            "of,fi,fj->ijo", weight[:, schema.interaction_slots][:, slots], left, right
+        )
+        cells = graph.node("Add", graph.node("Mul", groups[first], MAX_GROUPS), groups[second])
+        yield graph.node("Gather", table.reshape(MAX_GROUPS**2, -1), cells)
 
 
 def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:

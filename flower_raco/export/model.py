@@ -15,7 +15,7 @@ from flower_raco.assessment.calibration import PREDICTION_LEAD
 from flower_raco.assessment.results import Calibration
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.gradients.decisions import decides_by_costs, regrets_of
-from flower_raco.core.models.families import LinearFamily, ModelFamily, NetworkFamily
+from flower_raco.core.models.families import LinearFamily, ModelFamily, NetworkFamily, linear_model
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Value
 from flower_raco.export.columns import weighted_sums
@@ -94,7 +94,12 @@ def exported_logits(family: ModelFamily, graph: Graph, run: Run, inputs: Mapping
 
 @exported_logits.register
 def _linear_logits(_: LinearFamily, graph: Graph, run: Run, inputs: Mapping[str, str]) -> Name:
-    return weighted_sums(graph, run.job.data, inputs, run.parameters[:, :-1], run.parameters[:, -1])
+    model = linear_model(run.job.data)
+    weights, interactions = (
+        model.coefficients(run.parameters),
+        model.interactions_in(run.parameters),
+    )
+    return weighted_sums(graph, run.job.data, inputs, weights[:, :-1], weights[:, -1], interactions)
 
 
 @exported_logits.register

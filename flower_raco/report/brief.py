@@ -15,6 +15,7 @@ from flower_raco.report.weights import weighting_note
 _MODELS = {
     "linear": "A linear model",
     "additive": "An additive model",
+    "pairs": "An additive model with interactions of pairs of columns",
     "custom": "The job's own neural network",
 }
 _REQUIREMENTS = {

@@ -9,10 +9,12 @@ from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.spec.columns import Column, ListColumn, NumberColumn
 from flower_raco.core.spec.values import Bands
 from flower_raco.report.effects import POINTS, Effect
+from flower_raco.report.pair_effects import PairEffect
 from flower_raco.report.panels import (
     FAINT,
     Bar,
     BarPanel,
+    HeatPanel,
     LinePanel,
     Mark,
     Panel,
@@ -25,6 +27,8 @@ from flower_raco.report.plots import BLUE
 
 MAX_COLUMNS = 24
 """The most columns whose effects are drawn."""
+MAX_PAIRS = 12
+"""The most pairs of columns whose heat maps are drawn."""
 _MAX_BARS, _LARGEST_BARS = 20, 10
 """A column with more values than the first number shows only the second number of them."""
 _MAX_ORDERED_BARS = 40
@@ -84,6 +88,26 @@ def effects_plot(effects: Sequence[Effect], output: int) -> SmallMultiples:
         if column.special:
             special = range(len(POINTS), len(POINTS) + len(column.special))
             panels.append(_bar_panel(f"{name}: special values", labels, drawn, special, limit))
+    return SmallMultiples(panels)
+
+
+def pairs_plot(effects: Sequence[PairEffect], output: int) -> SmallMultiples:
+    """Return a heat map of each of the pairs that add most to one model output, on one scale.
+
+    Args:
+        effects: The effect of every pair of columns that interact.
+        output: The index of the model's output whose effects to draw.
+    """
+    shown = sorted(effects, key=lambda each: -np.ptp(each.amounts[output]))[:MAX_PAIRS]
+    limit = max((float(np.abs(each.amounts[output]).max()) for each in shown), default=0) or 1.0
+    panels = []
+    for pair, amounts, reach in shown:
+        rows, columns, own = pair.first, pair.second, amounts[output]
+        is_clear = ~(np.abs(own) <= reach[output])  # An unknown reach is NaN.
+        if len(columns.labels) > len(rows.labels):  # There is more room for rows.
+            rows, columns, own, is_clear = columns, rows, own.T, is_clear.T
+        title = f"{rows.name} by {columns.name}"
+        panels.append(HeatPanel(title, rows.labels, columns.labels, own, limit, is_clear))
     return SmallMultiples(panels)
 
 

@@ -22,7 +22,7 @@ GetParameters = Callable[[], Floats]
 """A function that returns a model's parameters. Called only if needed: it may run a user's code."""
 EffectNoise = Mapping[str, Sequence[Sequence[float]]]
 """The standard deviation of the privacy noise in each `Effect.amounts`, by the effect's name."""
-_BAND_SIGMAS = 2.1
+BAND_SIGMAS = 2.1
 """A band's half-width in standard deviations.
 
 It is a little over the 1.96 of a 95% interval, since the standard deviation is itself an estimate.
@@ -53,7 +53,7 @@ class Effect:
     @property
     def band(self) -> tuple[Floats, Floats]:
         """The ends of the range in which the privacy noise leaves each amount. NaN if unknown."""
-        reach = np.nan if self.sigmas is None else _BAND_SIGMAS * self.sigmas
+        reach = np.nan if self.sigmas is None else BAND_SIGMAS * self.sigmas
         low, high = self.amounts - reach, self.amounts + reach
         if self.column.monotone and isinstance(self.column, NumberColumn):
             # On each side of the middle, every run's effect has the same sign.

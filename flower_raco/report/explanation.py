@@ -12,8 +12,10 @@ import scipy
 
 from flower_raco.assessment.results import Json
 from flower_raco.core.base.arrays import Arrays, Floats
+from flower_raco.core.models.interactions import Interactions
 from flower_raco.core.spec.schema import PIECES, Schema
 from flower_raco.report.effects import EffectNoise, column_effects
+from flower_raco.report.pair_effects import pairs_in
 
 _KNOTS = np.linspace(-1, 1, PIECES + 1)
 _FIRMNESS = 1e3
@@ -53,6 +55,9 @@ def explanation_fields(
         # much, and stays whole where they say nothing. This is the geometric mean of the two.
         left = math.sqrt(1 - new_data_weight)
         sigmas = {n: np.hypot(own, left * np.array(earlier_noise[n])) for n, own in sigmas.items()}
+    if "interactions" in known and earlier_noise is None:  # A warm start's pairs have other cells.
+        pairs = list(pairs_in(schema, Interactions.from_flat(schema, known["interactions"])))
+        sigmas |= noise_of(lambda own: {p.key: p.amounts(own) for p in pairs}, known["noise"])
     return fields | {"effect_noise": {name: _rounded(own) for name, own in sigmas.items()}}
 
 

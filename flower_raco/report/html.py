@@ -13,6 +13,7 @@ from flower_raco.report.brief import Brief
 from flower_raco.report.effects import GetParameters, effects_of, with_noise
 from flower_raco.report.guarantee import Guarantee
 from flower_raco.report.not_covered import NOT_COVERED
+from flower_raco.report.pair_effects import pair_effects
 from flower_raco.report.plots import PLOTS, FrontierPlot, Plot
 from flower_raco.report.report import Report
 from flower_raco.report.validation_brief import ValidationBrief
@@ -34,6 +35,7 @@ def page(job: Job, report: Report, history: pd.DataFrame, parameters: GetParamet
     schema, plots = job.data, {name: kind(report, history) for name, kind in PLOTS.items()}
     effects = effects_of(job.model.family, schema, parameters) or []
     effects = with_noise(effects, report.effect_noise)
+    pairs = pair_effects(schema, parameters, report.effect_noise)
     outputs = schema.classes[-schema.outputs :][:_MAX_CLASSES] or [schema.label]
     return render(
         "report.html",
@@ -42,6 +44,7 @@ def page(job: Job, report: Report, history: pd.DataFrame, parameters: GetParamet
         effects={
             v: effect_plots.effects_plot(effects, i) for i, v in enumerate(outputs) if effects
         },
+        pairs={v: effect_plots.pairs_plot(pairs, i) for i, v in enumerate(outputs) if pairs},
         plots={name: plot for name, plot in plots.items() if plot.applies},
         frontier=FrontierPlot(report, history),
     )

@@ -1,4 +1,4 @@
-"""Small multiples: many small line and bar panels in one Matplotlib figure.
+"""Small multiples: many small line, bar and heat map panels in one Matplotlib figure.
 
 A page may have hundreds of panels. Matplotlib's `Axes` and automatic layout would take longer to
 draw them than training takes, so panels put plain lines and text on the figure, in a fixed grid.
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.spec.columns import DateColumn, NumberColumn
 from flower_raco.report.plots import BLUE, ORANGE, Plot, legible
 from flower_raco.report.text import short
@@ -27,10 +27,16 @@ QUARTERS: Ticks = tuple((share, f"{share:g}") for share in (0, 0.25, 0.5, 0.75, 
 """The ticks of an axis that runs from 0 to 1."""
 FAINT = "#9aa4b1"
 """The colour of guides, and of what cannot be told from zero."""
-_GREY, _SHADE = "#525d6b", "#d3e1f2"
+_GREY, _SHADE, _TRACK = "#525d6b", "#d3e1f2", "#edf0f4"
 _COLUMNS = 3
 _PANEL_WIDTH, _TITLE_HEIGHT, _BAR_HEIGHT = 232, 26, 11
 """The grid's sizes, in points. Three panels fill the width of the page."""
+_CELL_HEIGHT, _NUMBER_WIDTH, _CHARACTER_WIDTH = 13, 20, 4.2
+"""A heat map's sizes, in points. A cell that is narrower than a number shows only its colour."""
+_CELL_LABEL = 18
+"""The most characters in the label of a heat map's row or column."""
+_DEEPEST = 0.7
+"""The share of the full colour in a heat map's darkest cell, on which a number is still legible."""
 _WIDEST_TICKED = 1e300
 """The widest range that gets round ticks. Matplotlib's search for them overflows on a wider one."""
 
@@ -221,14 +227,70 @@ class BarPanel:
                 bands.append((zero + width * low, y, zero + width * high, y))
                 kind = unclear if low <= 0 <= high else kind
             kind.append((zero, y, zero + width * bar.length, y))
-        colours = "#edf0f4", BLUE, ORANGE, FAINT
+        colours = _TRACK, BLUE, ORANGE, FAINT
         for colour, ends in zip(colours, (tracks, positive, negative, unclear), strict=True):
             canvas.segments(ends, color=colour, lw=8)
         canvas.segments(bands, color="#1c2430", lw=0.8)
         canvas.text(0, self.height - 5, self.note, style="italic")
 
 
-Panel = LinePanel | BarPanel
+@dataclass(frozen=True, eq=False)
+class HeatPanel:
+    """A panel of coloured cells, each with its number: blue above 0, and orange below.
+
+    Attributes:
+        title: The heading above the panel.
+        rows: The label of each row of cells, from top to bottom.
+        columns: The label of each column of cells, from left to right.
+        amounts: The number in each cell, as (rows, columns).
+        limit: The size of an amount that gets the full colour.
+        is_clear: Which cells can be told from zero. The others are grey.
+    """
+
+    title: str
+    rows: Sequence[str]
+    columns: Sequence[str]
+    amounts: Floats
+    limit: float
+    is_clear: Mask
+
+    @property
+    def height(self) -> float:
+        """The height below the heading, in points."""
+        longest = min(max(map(len, self.columns)), _CELL_LABEL)
+        return _CELL_HEIGHT * len(self.rows) + 8 + _CHARACTER_WIDTH * longest
+
+    @property
+    def alt(self) -> str:
+        """A sentence on this panel's largest cell, with its labels in full, for the alt text."""
+        row, column = np.unravel_index(np.abs(self.amounts).argmax(), self.amounts.shape)
+        where = f"{self.rows[row]} with {self.columns[column]}"
+        return f"{self.title}: largest for {where}, at {self.amounts[row, column]:+.2f}."
+
+    def _draw(self, canvas: _Canvas) -> None:
+        from matplotlib.colors import to_rgb
+
+        left, bottom = 78, _CELL_HEIGHT * len(self.rows)
+        width = min(146 / len(self.columns), 36)
+        for (row, column), amount in np.ndenumerate(self.amounts):
+            x, y = left + width * column, _CELL_HEIGHT * (row + 0.5)
+            depth = _DEEPEST * abs(amount) / self.limit
+            tint = 1 - depth * (1 - np.array(to_rgb(BLUE if amount > 0 else ORANGE)))
+            is_clear = self.is_clear[row, column]
+            fill = {"color": tint if is_clear else _TRACK, "lw": _CELL_HEIGHT - 1}
+            canvas.segments([(x, y, x + width - 1, y)], **fill)
+            if width >= _NUMBER_WIDTH:
+                ink = {"color": "#1c2430" if is_clear else _GREY, "size": 6.5}
+                canvas.text(x + width / 2, y + 2.5, f"{amount:+.2f}", ha="center", zorder=3, **ink)
+        style = {"room": _CELL_LABEL, "size": 7, "ha": "right"}
+        for row, label in enumerate(self.rows):
+            canvas.text(left - 3, _CELL_HEIGHT * (row + 0.5) + 2.5, label, **style)
+        for column, label in enumerate(self.columns):
+            x = left + width * (column + 0.5) + 2
+            canvas.text(x, bottom + 3, label, rotation=90, rotation_mode="anchor", **style)
+
+
+Panel = LinePanel | BarPanel | HeatPanel
 
 
 class SmallMultiples(Plot):

@@ -1,8 +1,9 @@
 """The reasons for a row's score: the columns that raise it most above an average record's.
 
 A linear or additive model's logit is a sum over the columns. So a row's logit minus that of the
-mean training row is exactly the sum of the columns' *contributions*. The mean row comes from the
-noisy means that the sites released, so reasons cost no privacy.
+mean training row is exactly the sum of the columns' *contributions*. In a `pairs` model, the two
+columns of an interaction get half of it each. The mean row comes from the noisy means that the
+sites released, so reasons cost no privacy.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.base.errors import UserError
+from flower_raco.core.models.families import linear_model
+from flower_raco.core.models.interactions import Interactions
+from flower_raco.core.records.records import Encoded
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.spec.schema import Schema
 from flower_raco.job.job import Job
@@ -54,7 +58,12 @@ def require_reasons(count: object, job: Job, report: Report) -> None:
 
 
 def contributions(
-    schema: Schema, rows: CompactRows, weights: Floats, means: Floats, outputs: Ints
+    schema: Schema,
+    rows: CompactRows,
+    weights: Floats,
+    means: Floats,
+    outputs: Ints,
+    interactions: Interactions | None = None,
 ) -> Floats:
     """Return how far each column raises each row's output above that of the mean row.
 
@@ -64,10 +73,10 @@ def contributions(
         weights: The weight of each feature in each output, as (outputs, features).
         means: The mean of each feature over the training rows.
         outputs: For each row, the index of the output to explain.
+        interactions: A `pairs` model's interactions, whose features `rows` must have.
 
     Returns:
-        An array of shape (rows, columns), for the columns of `schema.features`. Features that
-        belong to no column are left out.
+        An array of shape (rows, columns), for the columns of `schema.features`.
     """
     spans = schema.feature_slices.values()
     owners = np.full(schema.width, len(spans))
@@ -79,6 +88,18 @@ def contributions(
         totals[owners[feature]] += weights[outputs, feature] * values
     for features, values in zip(rows.places, rows.all_values(), strict=True):
         totals[owners[features], np.arange(len(rows))] += weights[outputs, features] * values
+    if interactions:
+        slots, positions = (
+            schema.interaction_slots,
+            {name: i for i, name in enumerate(schema.features)},
+        )
+        columns = np.array([positions[name] for name in schema.pairable])[interactions.columns]
+        centred = (
+            rows.numbers[:, np.isin(rows.numbers_at, range(schema.width)[slots])] - means[slots]
+        )
+        halves = (weights[:, slots][outputs] * centred).T / 2
+        for side in columns[interactions.pairs].T:
+            np.add.at(totals, side, halves)
     return totals[:-1].T
 
 
@@ -98,7 +119,7 @@ def top_reasons(amounts: Floats, names: Sequence[str], count: int) -> NDArray[np
 
 
 def reasons_for(
-    schema: Schema, rows: CompactRows, weights: Floats, means: Floats, predicted: Ints, count: int
+    schema: Schema, inputs: Encoded, parameters: Floats, means: Floats, predicted: Ints, count: int
 ) -> NDArray[np.object_]:
     """Return each row's reasons, as (rows, `count`), with None where a row has fewer.
 
@@ -107,17 +128,21 @@ def reasons_for(
 
     Args:
         schema: The job's schema.
-        rows: The encoded rows.
-        weights: The weight of each feature in each output, as (outputs, features).
+        inputs: The encoded rows.
+        parameters: The model's parameters.
         means: The mean of each feature over the training rows.
         predicted: The index of each row's predicted class. It is not used if there is one output.
         count: The number of reasons.
     """
+    model = linear_model(schema)
+    rows, weights = model.features(parameters, inputs), model.coefficients(parameters)
     if len(weights) == 1:
         outputs = np.zeros(len(rows), np.int64)
     else:
         weights, outputs = weights - weights.mean(axis=0), predicted
-    amounts = contributions(schema, rows, weights, means, outputs)
+    amounts = contributions(
+        schema, rows, weights, means, outputs, model.interactions_in(parameters)
+    )
     # A regression's contributions are in its label's units.
     least = _MIN_CONTRIBUTION * (np.ptp(schema.range) if schema.range else 1)
     return top_reasons(amounts - least, list(schema.features), count)

@@ -35,6 +35,7 @@ from flower_raco.report import html, text
 from flower_raco.report.blanks import excess_blanks
 from flower_raco.report.build import model_file
 from flower_raco.report.effects import effects_table
+from flower_raco.report.pair_effects import pair_effects, with_pair_rows
 from flower_raco.report.plots import FrontierPlot, TrainingCurves
 from flower_raco.report.report import Report
 from flower_raco.run.folder import JOB, REPORT, START_MODEL, RunFolder
@@ -112,7 +113,8 @@ class Run:
         """The trained parameters, as one array.
 
         A linear model has a row for each logit, with the weights and then the bias. A network has
-        all its trained parameters, flattened.
+        all its trained parameters, flattened. A `pairs` model has its flattened weights, and then
+        the numbers that define its interactions.
         """
         return self._model.adopt(self._state, "model.safetensors")
 
@@ -155,6 +157,8 @@ class Run:
                 "are, with pixels divided by 255"
             )
         rows = read_source(data, schema, schema.read_by_model, PredictionEmbedder(images)).inputs()
+        if schema.interactions:
+            rows = linear_model(schema).features(self.parameters, rows)
         return np.ascontiguousarray(np.asarray(rows, np.float32)[:, :-1])
 
     def _logits(self, inputs: Encoded) -> Floats:
@@ -259,11 +263,9 @@ class Run:
 
     def _reasons(self, inputs: Encoded, logits: Floats, count: int) -> NDArray[np.object_]:
         """Return `count` reasons for each of some encoded rows, whose logits are given."""
-        schema, model = self.job.data, linear_model(self.job.data)
-        rows, weights = model.features(self.parameters, inputs), model.coefficients(self.parameters)
-        means = np.array(self.typed_report.feature_means)
+        schema, means = self.job.data, np.array(self.typed_report.feature_means)
         predicted = decisions.predictions(logits, schema.costs)
-        return reasons_for(schema, rows, weights, means, predicted, count)
+        return reasons_for(schema, inputs, self.parameters, means, predicted, count)
 
     def evaluate(self, data: Source | Sequence[Source], *, images: Folder = None) -> Json:
         """Measure the model exactly on labelled data. No noise is added, so this is not private.
@@ -311,12 +313,15 @@ class Run:
             A data frame of `column`, `value`, `effect`, `low` and `high`. The last two bound the
             range in which the privacy noise leaves the effect, and are NaN if the run has no
             estimate of it. With more than two classes, `class` says whose logit the effect is on.
+            A `pairs` model has further rows for what two columns add together. They name the
+            second column and its values in `with_column` and `with_value`.
 
         Raises:
             UserError: If the model is a network.
         """
-        noise = self.typed_report.effect_noise
-        return effects_table(self.job.model.family, self.job.data, lambda: self.parameters, noise)
+        schema, noise = self.job.data, self.typed_report.effect_noise
+        table = effects_table(self.job.model.family, schema, lambda: self.parameters, noise)
+        return with_pair_rows(table, schema, pair_effects(schema, lambda: self.parameters, noise))
 
     def plot(self) -> "Figure":
         """Plot the accuracy, and each constraint's estimate and Lagrange multiplier, by round.

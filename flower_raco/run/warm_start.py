@@ -157,12 +157,18 @@ def _differences(earlier: Job, job: Job) -> Iterator[str]:
             yield f"data.{key} was {was!r} and is {now!r}"
     if earlier.model.kind != job.model.kind:
         yield f"model.kind was {earlier.model.kind!r} and is {job.model.kind!r}"
+    elif earlier.model.interactions != job.model.interactions:
+        yield f"model.interactions was {earlier.model.interactions} and is {job.model.interactions}"
     yield from _feature_differences(earlier.data, job.data)
     had, has = earlier.data.with_indicators, job.data.with_indicators
     is_same_kind = earlier.model.kind == job.model.kind
     is_comparable = is_same_kind and _encoded(earlier.data) == _encoded(job.data)
-    # Only a built-in model can be given weights for new indicators.
-    if is_comparable and had != has and (had or job.model.family.is_user_code):
+    # New indicators get weights only in a built-in model that has no interactions.
+    if (
+        is_comparable
+        and had != has
+        and (had or job.model.family.is_user_code or job.data.interactions)
+    ):
         yield f"model.indicators was {str(had).lower()} and is {str(has).lower()}"
 
 

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from flower_raco.core.base.errors import listing
 from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.models.interactions import MAX_PICKED
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import described_values
@@ -102,10 +103,12 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
         yield spec.column, "input", f"arrays of shape {list(spec.shape)}"
     groups = {name for group_columns in plan.crossings for name in group_columns}
     curves, indicators = set(schema.curves), schema.indicators
+    pairable = schema.pairable if schema.interactions else {}
     for name, column in schema.columns.items():
         uses = (
             ["feature"] * column.feature
             + ["shape function"] * (name in curves)
+            + ["pairs"] * (name in pairable)
             + ["blanks"] * (name in indicators)
             + ["groups"] * (name in groups)
         )
@@ -126,6 +129,9 @@ def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, st
     size = f", {plan.network.size:,} trained parameters" if plan.network else ""
     external = plan.data.external and f"external: {plan.data.external.summary}. No code is run."
     yield "Model", external or f"{model.factory or model.kind}{size}"
+    if count := plan.data.interactions:
+        picked = min(len(plan.data.pairable), MAX_PICKED)
+        yield "Interactions", f"at most {count}, among any {picked} of the columns marked “pairs”"
     yield "Peers", peers
     guarantee = guarantee_of(plan)
     yield "Trust", guarantee.trust_note

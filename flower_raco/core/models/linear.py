@@ -13,6 +13,7 @@ from flower_raco.core.base.arrays import Arrays, DeviceArray, Floats, Ints
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.gradients.clipping import Forward
 from flower_raco.core.gradients.linear import Basis, LinearBatch, LinearInputs, MatrixBasis
+from flower_raco.core.models.interactions import Interactions
 from flower_raco.core.models.model import Model, ParameterLayout, require_finite, require_size
 from flower_raco.core.records.records import Encoded
 from flower_raco.core.records.rows import CompactRows
@@ -69,6 +70,14 @@ class Linear(Model):
             coefficients: The new weight of each feature in each logit.
         """
         return coefficients
+
+    def interactions_in(self, parameters: Floats) -> Interactions | None:
+        """Return the interactions that the parameters define, or None unless the model has any.
+
+        Args:
+            parameters: The model's parameters.
+        """
+        return None
 
     def features(self, parameters: Floats, inputs: Encoded) -> CompactRows:
         """Return the features that the coefficients multiply.

@@ -74,11 +74,11 @@ class Pairs(Linear):
         return joined_parameters(coefficients, split_parameters(self.schema, parameters)[1])
 
     def features(self, parameters: Floats, inputs: Encoded) -> CompactRows:
-        rows, chosen = super().features(parameters, inputs), self._interactions_in(parameters)
+        rows, chosen = super().features(parameters, inputs), self.interactions_in(parameters)
         return chosen.added_to(rows, chosen.groups_of(bins_of(self.schema, rows)))
 
     def state(self, parameters: Floats) -> Arrays:
-        arrays = self._interactions_in(parameters).arrays
+        arrays = self.interactions_in(parameters).arrays
         return super().state(parameters) | with_prefix(_PREFIX, arrays)
 
     def adopt(self, state: Arrays, source: object) -> Floats:
@@ -100,13 +100,13 @@ class Pairs(Linear):
     def using_parameters(
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None
     ) -> Iterator[None]:
-        chosen = self._interactions_in(parameters)
+        chosen = self.interactions_in(parameters)
         if not np.array_equal(chosen.flat, self.interactions.flat):
             self.interactions = chosen
         with super().using_parameters(parameters, seed, basis):
             yield
 
-    def _interactions_in(self, parameters: Floats) -> Interactions:
+    def interactions_in(self, parameters: Floats) -> Interactions:
         return split_parameters(self.schema, parameters)[1]
 
 

@@ -180,6 +180,24 @@ class WhitenedGeometry(Geometry):
         self.row_norm = math.sqrt(found.covariance.trace() + found.rare_values[-1] ** 2)
         vars(self).pop("_inverse", None)  # It is cached, and belongs to the former matrix.
 
+    def adopt_block(self, features: slice, found: WhiteningEstimate, mean: Floats) -> None:
+        """Whiten some features anew and apart from the others, which stay as they are.
+
+        Args:
+            features: The features. So far, the matrix must not mix them with the others.
+            found: Their own whitening matrix, and what is known about them after whitening.
+            mean: Their mean.
+        """
+        matrix, covariance = self.whitening_matrix.copy(), self.covariance.copy()
+        rare_values, means = self.rare_values.copy(), self.mean.copy()
+        matrix[features, features], matrix[-1, features] = found.matrix, -mean @ found.matrix
+        covariance[features, features] = found.covariance
+        rare_values[features], means[features] = found.rare_values, mean
+        directions = self.directions + found.directions
+        self.adopt(
+            WhiteningEstimate(matrix, covariance, rare_values, self._floor, directions), means
+        )
+
     def clip(self, noise: float) -> float:
         # The whitening floor measures the noise here, and each further logit adds to that noise.
         low_noise = _WIDENING_FLOOR / (self._floor * math.sqrt(self._outputs))

@@ -154,9 +154,7 @@ class _Contrasts(NamedTuple):
         has_rows = shares > _MIN_SHARE / 2
         count = max(int(has_rows.sum()), 2)
         has_rows[np.argsort(-shares, kind="stable")[:count]] = True
-        sets = np.unique(
-            np.vstack([np.eye(count)[: -1 if count == 2 else None], np.tri(count)[:-1]]), axis=0
-        )
+        sets = np.vstack([np.tri(count)[:-1], np.eye(count)[1:-1]])
         directions, factors = np.zeros((2, len(sets), MAX_GROUPS))
         centred = sets - sets.mean(axis=1, keepdims=True)
         directions[:, has_rows] = centred / np.linalg.norm(centred, axis=1, keepdims=True)
@@ -177,7 +175,7 @@ def with_found(
         tables: The noisy statistic `pair_residuals`, over all the records.
         sigma: The standard deviation of the noise in each of its entries.
         mean: The mean encoded row.
-        total: The noisy number of records.
+        total: The noisy number of records, or with weights the sum of their squares.
     """
     names, contrasts = list(schema.pairable), []
     for column, groups in zip(chosen.columns, chosen.groups, strict=True):

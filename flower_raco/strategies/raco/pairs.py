@@ -14,7 +14,7 @@ its groups, and gains more only while it has room.
 import numpy as np
 
 from flower_raco.analysis import Sums, saved
-from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.arrays import Arrays, Floats
 from flower_raco.core.models.interactions import Interactions
 from flower_raco.core.models.pairs import joined_parameters, split_parameters
 from flower_raco.core.privacy.plan import Release, Role
@@ -73,6 +73,9 @@ class PairsRaCO(FewRoundRaCO):
     def model(self) -> Floats:
         return joined_parameters(super().model, self.interactions)
 
+    def explanation(self) -> Arrays:
+        return super().explanation() | {"interactions": self.choice}
+
     def broadcast(self, release: Release) -> Broadcast:
         if release.role is Role.PRELIMINARY:
             return Broadcast()
@@ -128,13 +131,11 @@ class PairsRaCO(FewRoundRaCO):
         release = next(r for r, _ in plan.releases if "pair_residuals" in plan.spans(r))
         sampled = self.tables * release.sample_rate
         sigma = plan.sigma(release, "pair_residuals") * self.tables**0.5 / sampled
-        evidence = (
-            self.residuals / sampled,
-            sigma,
-            self.geometry.mean,
-            self.total * self.counts.unit,
+        tables, squared_weights = self.residuals / sampled, self.total * self.counts.unit
+        found = with_found(
+            plan.data, self.interactions, tables, sigma, self.geometry.mean, squared_weights
         )
-        self.choice = with_found(plan.data, self.interactions, *evidence).flat
+        self.choice = found.flat
         self.residuals, self.tables = np.zeros_like(self.residuals), 0
 
     def _adopt_moments(self, release: Release, sums: Floats) -> None:
@@ -157,22 +158,16 @@ class PairsRaCO(FewRoundRaCO):
 
     def _whiten(self, mean: Floats, covariance: Floats, floor: float) -> None:
         """Replace the interactions' part of the geometry, given their moments in `_UNIT`s."""
-        geometry, slots, is_used = (
-            self.geometry,
-            self.plan.data.interaction_slots,
-            self.interactions.is_used,
-        )
+        is_used = self.interactions.is_used
         values, vectors = np.linalg.eigh(covariance * np.outer(is_used, is_used))
-        kept = np.maximum(values, floor)
-        block = _LENGTH * (vectors / np.sqrt(kept)) @ vectors.T
-        matrix, whitened = geometry.whitening_matrix.copy(), geometry.covariance.copy()
-        matrix[slots, slots], matrix[-1, slots] = block / _UNIT, -mean @ block
-        whitened[slots, slots] = _LENGTH**2 * (vectors * values.clip(min=0) / kept) @ vectors.T
-        gained = (whitened.trace() - geometry.covariance.trace()) / _LENGTH**2
-        rare, means = geometry.rare_values.copy(), geometry.mean.copy()
-        rare[slots], means[slots] = _RARE_VALUE, _UNIT * mean
-        vars(geometry).pop("_inverse", None)
-        found = WhiteningEstimate(
-            matrix, whitened, rare, geometry._floor, geometry.directions + gained
+        kept, shown = np.maximum(values, floor), values.clip(min=0)
+        own = WhiteningEstimate(
+            matrix=_LENGTH / _UNIT * (vectors / np.sqrt(kept)) @ vectors.T,
+            covariance=_LENGTH**2 * (vectors * shown / kept) @ vectors.T,
+            rare_values=np.full(len(values), _RARE_VALUE),
+            floor=floor,
+            directions=float((shown / kept).sum()),
         )
-        geometry.adopt(found, means)
+        before = self.geometry.covariance.diagonal()[self.plan.data.interaction_slots].sum()
+        self.geometry.directions -= before / _LENGTH**2
+        self.geometry.adopt_block(self.plan.data.interaction_slots, own, _UNIT * mean)
