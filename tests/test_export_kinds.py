@@ -9,6 +9,8 @@ import pandas as pd
 import pytest
 
 from flower_raco import Run, UserError, fit
+from flower_raco.core.models.interactions import Interactions
+from flower_raco.core.models.pairs import joined_parameters, split_parameters
 
 import kinds
 from helpers import CLASSES, job, table
@@ -41,9 +43,20 @@ def with_random_weights(calibrated, monkeypatch, tmp_path):
         built, like = asked.model.build(asked.data), calibrated[classes]
         assert like.report["calibration"]
         weights = np.random.default_rng(0).normal(0, 0.3, built.initial().shape)
+        if asked.data.interactions:
+            weights = with_random_interactions(asked.data, weights)
         return Run(asked, built.state(weights), like.report, like.history)
 
     return make
+
+
+def with_random_interactions(schema, parameters):
+    """Every column takes part, and neighbouring bins are in different groups."""
+    rng, shapes = np.random.default_rng(1), Interactions.shapes(schema)
+    columns, groups = np.arange(shapes["columns"][0]), rng.integers(11, size=shapes["groups"])
+    pairs, factors = rng.choice(columns, shapes["pairs"]), rng.uniform(-1, 1, shapes["factors"])
+    chosen = Interactions(columns, groups, pairs, factors)
+    return joined_parameters(split_parameters(schema, parameters)[0], chosen)
 
 
 def operator_set():
@@ -57,6 +70,8 @@ def operator_set():
         ({"indicators": False}, 3),
         ({"kind": "additive"}, 3),
         ({"kind": "additive", "indicators": False}, 2),
+        ({"kind": "pairs"}, 3),
+        ({"kind": "pairs", "indicators": False}, 2),
         pytest.param({"kind": "mlp", "hidden": [4]}, 3, marks=pytest.mark.integration),
     ],
 )

@@ -101,4 +101,5 @@ def worst_broadcast(model: Model) -> Broadcast:
         model: The job's model, whose initial parameters are perturbed slightly.
     """
     nudge = np.random.default_rng(0).normal(0, 1e-3, model.initial().shape)
-    return Broadcast(model.initial() + nudge, clip=_TINY, temperature=1 / _TINY, row_norm=_TINY)
+    norms = {"row_norm": _TINY, "residual_norm": _TINY, "interaction_norm": _TINY}
+    return Broadcast(model.initial() + nudge, clip=_TINY, temperature=1 / _TINY).replace(**norms)

@@ -108,6 +108,14 @@ def test_a_weight_that_is_not_clamped_is_caught(monkeypatch):
     assert audit(job(data=WEIGHTED), 1, rounds=30).is_exceeded
 
 
+@pytest.mark.parametrize("understated", [None, "pair_residuals", "interaction_moments"])
+def test_a_pairs_model_passes_unless_a_sensitivity_is_understated(monkeypatch, understated):
+    if understated:
+        wrap(monkeypatch, STATISTICS[understated], "sensitivity", lambda own, *on: own(*on) / 5)
+    found = audit(job().replace(model={"kind": "pairs", "interactions": 8}), 1, rounds=30)
+    assert found.is_exceeded if understated else 0.7 <= found.audited_epsilon <= 1
+
+
 def test_a_list_that_ignores_its_cap_is_caught(monkeypatch):
     columns = {"x": {"any_of": list("abcdefghijklmnop"), "separator": ";", "at_most": 3}}
     asking = QueryCoordinator("describe", job(data={"columns": columns}))
