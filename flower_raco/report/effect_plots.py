@@ -98,7 +98,11 @@ def pairs_plot(effects: Sequence[PairEffect], output: int) -> SmallMultiples:
         effects: The effect of every pair of columns that interact.
         output: The index of the model's output whose effects to draw.
     """
-    shown = sorted(effects, key=lambda each: -np.ptp(each.amounts[output]))[:MAX_PAIRS]
+
+    def extent(effect: PairEffect) -> float:
+        return float((np.abs(effect.amounts) - np.nan_to_num(effect.reach))[output].max())
+
+    shown = sorted(effects, key=extent, reverse=True)[:MAX_PAIRS]
     limit = max((float(np.abs(each.amounts[output]).max()) for each in shown), default=0) or 1.0
     panels = []
     for pair, amounts, reach in shown:

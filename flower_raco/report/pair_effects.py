@@ -17,10 +17,15 @@ from flower_raco.report.effects import BAND_SIGMAS, EffectNoise, GetParameters
 
 _BLANK = "(blank)"
 _OTHER = "(blank or other)"
+_EDGE_PRECISION = 0.02
+"""How precisely a label gives the edge of a range, as a share of a bin's width."""
 
 
 class Side(NamedTuple):
-    """One column of a pair, with its values in the sets that the pair treats alike."""
+    """One column of a pair, with its values in the sets that the pair treats alike.
+
+    Values that are too rare to take part in the pair are in no set.
+    """
 
     name: str
     """The column's name."""
@@ -149,10 +154,11 @@ def _side(name: str, column: Column, by_bin: Floats) -> Side:
 
 
 def _merged(values: list[str], factors: Floats) -> tuple[list[str], Floats]:
-    """Return a label and the factors for each set of values whose factors are equal."""
+    """Return a label and the factors for each set of values whose factors are equal, and not 0."""
     sets: dict[bytes, list[int]] = {}
     for index, own in enumerate(factors.T):
-        sets.setdefault(own.tobytes(), []).append(index)
+        if own.any():
+            sets.setdefault(own.tobytes(), []).append(index)
     labels = [", ".join(values[index] for index in members) for members in sets.values()]
     return labels, factors[:, [members[0] for members in sets.values()]]
 
@@ -163,8 +169,10 @@ def _range_labels(column: NumberColumn, starts: Ints) -> list[str]:
     if isinstance(column, DateColumn):
         texts = [str(column.cell_of(day)) for day in np.ceil(edges)]
     else:
-        texts = [f"{edge:.6g}" for edge in edges]
+        widths = edges - column.values_at(2 * (starts - 1) / NUMBER_BINS - 1)
+        decimals = np.ceil(-np.log10(widths * _EDGE_PRECISION)).clip(min=0).astype(int)
+        texts = [f"{edge:.{places}f}" for edge, places in zip(edges, decimals, strict=True)]
     if not texts:
         return ["any amount"]
-    inner = [f"{low} to < {high}" for low, high in pairwise(texts)]
-    return [f"< {texts[0]}", *inner, f">= {texts[-1]}"]
+    inner = [f"{low} to {high}" for low, high in pairwise(texts)]
+    return [f"below {texts[0]}", *inner, f"from {texts[-1]}"]

@@ -1,6 +1,5 @@
 """The `pairs` model finds planted interactions, and every use of a run allows for them."""
 
-import math
 from functools import cache
 
 import numpy as np
@@ -131,9 +130,8 @@ def test_the_effects_add_up_to_the_logit_and_the_planted_pair_is_the_largest():
     def holds(label, cell):
         if isinstance(cell, str):
             return cell in label.split(", ")
-        words = label.split()
-        low = float(words[0]) if "to" in words else float(words[1]) if ">=" in words else -math.inf
-        return label != "(blank)" and low <= cell < (float(words[-1]) if "<" in words else math.inf)
+        low, high = label.replace("below", "-inf to").replace("from", "inf to").split(" to ")
+        return float(high) <= cell if low == "inf" else float(low) <= cell < float(high)
 
     def total(row):
         found = 0.0
