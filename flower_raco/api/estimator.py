@@ -60,6 +60,8 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         categories: The categories of the categorical features, as a dict from a feature's name or
             index to a list, or as one list for each categorical feature in order. A numeric column
             that the dict names is categorical too. Blank and unlisted values share one feature.
+        monotone: A dict from a feature's name or index to "increasing" or "decreasing": the only
+            way that the second class's probability may move as that feature goes up.
         classes: The classes. With two, the second is the positive class, as in a job file.
         groups: The categories of the sensitive feature. For several sensitive features, a list
             of such lists, or a dict keyed by each feature's name or index.
@@ -97,6 +99,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     costs: Costs | Mapping[str, Any] | ArrayLike | None = None
     bounds: tuple[ArrayLike, ArrayLike] | Mapping[Any, tuple[float, float]] | None = None
     categories: Mapping[Any, Sequence[Any]] | Sequence[Sequence[Any]] | None = None
+    monotone: Mapping[Any, str] | None = None
     classes: ArrayLike | None = None
     groups: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None
     max_weight: float | None = None
@@ -140,7 +143,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         declared = self.classes_ if self.classes is None else given[np.sort(first_indices)]
         if len(self.classes_) < 2:
             raise UserError("there is only one class; a classifier needs two")
-        features = Features(cells, self.bounds, self.categories)
+        features = Features(cells, self.bounds, self.categories, self.monotone)
         sensitive = self._sensitive(sensitive_features)
         check_consistent_length(labels, *sensitive.values())
         columns = {**features.columns, **self._group_columns(sensitive)}

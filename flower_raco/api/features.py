@@ -37,6 +37,7 @@ class Features:
         cells: The features, under the user's own column names.
         bounds: The classifier's `bounds`.
         categories: The classifier's `categories`.
+        monotone: The classifier's `monotone`.
 
     Attributes:
         table: The features, under their names in the job.
@@ -47,7 +48,7 @@ class Features:
         UserError: If a setting does not fit the features, or a column's kind is unclear.
     """
 
-    def __init__(self, cells: pd.DataFrame, bounds: Any, categories: Any) -> None:
+    def __init__(self, cells: pd.DataFrame, bounds: Any, categories: Any, monotone: Any) -> None:
         self._names = list(cells.columns)
         given = [column for _, column in cells.items()]
         listed = self._by_index(categories, "categories") if isinstance(categories, Mapping) else {}
@@ -75,6 +76,12 @@ class Features:
             name: {"categories": listed[index]} if index in listed else _entry(ends[index])
             for index, name in enumerate(self.table.columns)
         }
+        if not isinstance(monotone, Mapping | None):
+            raise UserError('monotone must be a dict from features to "increasing" or "decreasing"')
+        for index, direction in self._by_index(monotone or {}, "monotone").items():
+            if index in needs["categories"]:
+                raise UserError(f"list the order of {self._names[index]!r} in `categories`")
+            self.columns[self.table.columns[index]]["monotone"] = direction
 
     def _by_index(self, given: Mapping[Any, Any], setting: str) -> dict[int, Any]:
         """Return a setting whose keys are the features' names or indices, keyed by index."""

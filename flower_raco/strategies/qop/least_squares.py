@@ -183,6 +183,16 @@ class NoisyMoments:
         kept = np.append(is_kept, True)
         return replace(self, matrix=self.matrix[np.ix_(kept, kept)])
 
+    def with_fresh_noise(self, random: np.random.Generator) -> Self:
+        """Return the moments with normal noise added, as much as they hold already.
+
+        Args:
+            random: The source of the noise. It need not be secret, as no privacy rests on it.
+        """
+        noise = random.normal(scale=self.noise / 2**0.5, size=self.matrix.shape)
+        units = np.append(np.full(len(self.matrix) - 1, self.feature_unit), self.residual_unit)
+        return replace(self, matrix=self.matrix + (noise + noise.T) * np.outer(units, units))
+
     def restricted(self, free: Floats, region: Region) -> Floats:
         """Return the parameters with the least squared error under an L1 penalty and bounds.
 

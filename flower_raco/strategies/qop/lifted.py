@@ -8,6 +8,7 @@ the private evaluation use only an evaluation split, held out at random, and the
 the remaining people. Each of the two splits may spend the whole budget.
 """
 
+import copy
 import math
 from dataclasses import replace
 from typing import Literal
@@ -57,6 +58,10 @@ _WEIGHT_SHARE = 0.05
 """The further share of the budget for the spread of the weights, if the job has `data.weight`."""
 _ANCHOR_SIGMAS = 3.0
 """How many standard deviations of an anchor's scores are added to the evaluation's label bound."""
+_REFITS = 32
+"""How many times the model is fitted again with fresh noise, to estimate the noise in it."""
+_MAX_REFITTED_WIDTH = 300
+"""The most features of a model that is fitted again. The time of a fit is cubic in them."""
 
 
 class LiftedSettings(PerturbationSettings):
@@ -133,7 +138,8 @@ class LiftedQOP(Algorithm):
 
     "radius" is the bound on a row's norm. "means" and "means_noise" are the features' means and
     their noise. "mean" is the label's mean, and "near" is a distance from it within which nearly
-    all labels lie. The keys under "check" are the sums of the private evaluation.
+    all labels lie. The keys under "check" are the sums of the private evaluation. "refits" holds
+    the fits to moments with fresh noise, as (refits, 1, features).
     """
 
     def prepare(self, initial: Floats) -> None:
@@ -150,6 +156,11 @@ class LiftedQOP(Algorithm):
         if "means" not in self.results:
             return None
         return self.results["means"], float(self.results["means_noise"])
+
+    def explanation(self) -> Arrays:
+        if "refits" not in self.results:
+            return super().explanation()
+        return {"noise": self.results["refits"] - self.model}
 
     @property
     def model(self) -> Floats:
@@ -170,7 +181,10 @@ class LiftedQOP(Algorithm):
             self._choose_scales(sums)
         elif release.wishart:
             moments = self._noisy_moments(release, sums["lifted_moments"])
+            refits = self._refits(moments)
             self.moments, self.parameters = moments.matrix, self._fit(moments)[None]
+            if refits:
+                self.results["refits"] = np.array(refits)[:, None]
             self.history = np.array([[round_number]], dtype=np.float64)
         else:
             self.results |= with_prefix("check", dict(sums))
@@ -267,6 +281,20 @@ class LiftedQOP(Algorithm):
         total = self.results["check.row_lengths"].sum().reshape(1, 1)
         sigma = self.plan.sigma(self.plan.release(Role.PRELIMINARY), "total_weight_spread")
         return Weighting.released(total, spread.reshape(2, 1, 1), sigma)
+
+    def _refits(self, moments: NoisyMoments) -> list[Floats]:
+        """Return fits to the moments with fresh noise, from a fixed seed.
+
+        There are none if that would be slow, or if an anchor adds noise that no refit would show.
+        """
+        is_slow = (
+            self.settings.l1 or self.settings.box or self.plan.data.width > _MAX_REFITTED_WIDTH
+        )
+        if is_slow or self._has_anchor or not moments.noise:
+            return []
+        random, trial = np.random.default_rng(0), copy.copy(self)
+        trial.results = {}  # `_fit` writes to it.
+        return [trial._fit(moments.with_fresh_noise(random)) for _ in range(_REFITS)]
 
     def _fit(self, moments: NoisyMoments) -> Floats:
         """Return the fitted weights and bias, and store what the evaluation needs in `results`."""
