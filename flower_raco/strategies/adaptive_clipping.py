@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from flower_raco.analysis import Sums, saved
+from flower_raco.budget import evaluation_noise
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.privacy.plan import Release, Role, Stage
 from flower_raco.core.statistics.broadcast import Broadcast
@@ -80,7 +81,10 @@ class AdaptiveDescent(ClippedDescent):
             return
         self.unused.observe(sums["gradient"], self.plan.sigma(release, "gradient"))
         batch_size = release.sample_rate * self.total
-        self.optimizer.move(self.optimizer.direction(sums["gradient"] / batch_size))
+        by_class = self.plan.strata.partitions[0].confusion(self.sizes[:, None])[:, 0]
+        least = max(evaluation_noise(self.plan)[1], 1e-3)  # Noise can hide a whole class.
+        total_weight = batch_size * self._costs.mean_weight(by_class.clip(min=least))
+        self.optimizer.move(self.optimizer.direction(sums["gradient"] / total_weight))
         weight = max(2 / (self.optimizer.steps + 1), SMOOTHING)
         self.smoothed += weight * (sums["histogram"] / release.sample_rate - self.smoothed)
         mass = self.smoothed + self.sizes[:, None] / self.smoothed.shape[1]

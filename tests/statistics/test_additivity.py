@@ -70,6 +70,7 @@ WEIGHTED = {
     "weight": {"column": "x5", "max": 0.9},
 }
 """Weights that are ordinary, past their max, negative, infinite, blank or unreadable."""
+COSTS = {"columns": TABLE, "costs": [[0, 1, 1e6], [3, 0, 0], [7, 1, -2]]}
 ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
 GROUPS = {"group": GROUP | {"feature": False}}
 SCORES = {"columns": GROUPS, "external": {"scores": ["x0"], "threshold": 0.3}}
@@ -163,6 +164,8 @@ MODELS = {
     "weighted people": ({"classes": [0, 1, 2], "person": "id", **WEIGHTED, **PAIRS}, None, None),
     "weighted regression": ({"range": [0, 9], **WEIGHTED}, None, None),
     "weighted, layered": ({"classes": [0, 1, 2], **WEIGHTED}, dense, "Layered"),
+    "costs": ({"classes": [0, 1, 2], **COSTS}, None, None),
+    "costs, layered": ({"classes": [0, 1, 2], "person": "id", **COSTS}, dense, "Layered"),
     "external": ({"classes": [0, 1], **SCORES}, None, None),
     "external, people": ({"classes": [0, 1, "True"], "person": "id", **OUTPUTS}, None, None),
     "external, no labels": ({"classes": [0, 1], "labelled": False, **SCORES}, None, None),
@@ -316,6 +319,8 @@ def broadcasts(name, statistic):
     common = encode(as_frame(None, [COMMON]), plan.data)
     edges = on_thresholds(lambda q: sums(common, model, plan, q) * exact.UNIT, plan, model)
     soft = [plain.replace(temperature=0.01)] if STATISTICS[statistic].needs_softmax_slope else []
+    if statistic == "gradient" and len(plan.data.classes) == 2:  # One weight is past the cap.
+        edges = [*edges, plain.replace(label_weights=np.array([1e12, 0.3]), clip=1e-12)]
     if statistic in ("bins", "group_bins"):
         # Edges in no order, some of them just at the common row's features.
         spans, names = plan.data.feature_slices, np.array(list(plan.data.columns))
@@ -369,6 +374,7 @@ CASES += [("query", file) for file in ("data.csv", "data.xlsx", "data.parquet", 
 ONE_FORMAT = {"additive": "data.csv", "layered, copied": "data.csv", "query of people": "data.csv"}
 ONE_FORMAT |= dict.fromkeys(["layered, tokens", "layered, recurrent"], "data.parquet")
 ONE_FORMAT["pairs"] = "data.csv"
+ONE_FORMAT |= dict.fromkeys(["costs", "costs, layered"], "data.csv")
 CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == file]
 CASES += [("kinds", "data.xlsx"), ("kinds, additive", "data.csv"), ("query of kinds", "frame")]
 CASES += [("kinds, pairs", "data.csv")]
