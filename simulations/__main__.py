@@ -33,6 +33,7 @@ EXPERIMENTS = {
     "drift": "How often a validation reports a shift, with one planted and with none.",
     "within": "Four fifths by age at each of several lenders, with `within` and without it.",
     "weights": "Whole weights beside repeated rows, intervals under skewed weights, a loose max.",
+    "costs": "The test cost under `[costs]`, beside logistic regression without privacy.",
     "updating": "A start from an earlier run on a few new rows, beside a start from nothing.",
     "adapting": "A shared model that is adapted to small sites, beside each site alone.",
     "pretrained": "Text and images through a frozen encoder, beside the same without privacy.",

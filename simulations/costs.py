@@ -112,7 +112,7 @@ def _not_private(case: str) -> tuple[Any, Any]:
     job = raco.Job(data=table.data, privacy=raco.Privacy(1.0, 1e-5))
     encode = raco.Run(job, np.zeros((job.data.outputs, job.data.width)), {}, pd.DataFrame()).encode
     labels, test_labels = (
-        pd.Index(job.data.classes).get_indexer(rows[job.data.label])
+        pd.Index(table.data["classes"]).get_indexer(rows[job.data.label])
         for rows in (training, table.test)
     )
     assert min(labels.min(), test_labels.min()) >= 0

@@ -157,3 +157,9 @@ def test_the_dropouts_and_the_timings_run_in_their_tiny_forms(tmp_path):
     assert quick("many_sites", "100", "--out", tmp_path)[0]["ratio"] > 0
     rows = timing.run(tries=2, rows=5, cases=[("linear", 3, False)])
     assert rows["deadlines"].tolist() == [True, False]
+
+
+def test_the_costs_experiment_runs_in_its_tiny_form(tmp_path):
+    (found,) = quick("costs", "adult", "--out", tmp_path)
+    assert (found["costs"], found["covered"]) == ("5:1", 1)
+    assert 0.98 < found["ratio"] < 1.04
