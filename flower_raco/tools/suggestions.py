@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from flower_raco.core.base.arrays import Floats, Ints
-from flower_raco.core.base.errors import listing
+from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.job.capacity import resolutions, rows_for_additive_model, rows_needed
+from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.tools.draft_file import Draft
 from flower_raco.tools.relevance import MIN_COLUMNS, Relevance
@@ -31,6 +32,8 @@ _ADDITIVE_SHARE, _MIN_ADDITIVE_ROWS = 0.25, 1_000
 
 The default strategy keeps a curve straight where it would only fit noise, so it needs fewer rows.
 """
+_PAIRS_MULTIPLE = 3
+"""From this multiple of `rows_for_additive_model`, interactions repay the cost of the search."""
 
 
 def fit_to_budget(result: Draft, parsed: ParsedTable) -> None:
@@ -62,10 +65,21 @@ def fit_to_budget(result: Draft, parsed: ParsedTable) -> None:
             )
     job = result.job()
     has_numbers = any(isinstance(column, NumberColumn) for column in job.data.features.values())
-    least = rows_for_additive_model(job, sites=1) if has_numbers else np.inf
+    least = rows_for_additive_model(job, sites=1)
     may_be_early = schema.classes and people >= _MIN_ADDITIVE_ROWS
-    if people >= least * (_ADDITIVE_SHARE if may_be_early else 1):
+    if people >= _PAIRS_MULTIPLE * least and _allows_pairs(job):
+        result.model = {"kind": "pairs"}
+    elif has_numbers and people >= least * (_ADDITIVE_SHARE if may_be_early else 1):
         result.model = {"kind": "additive"}
+
+
+def _allows_pairs(job: Job) -> bool:
+    """Return whether a job's label and columns suit a `pairs` model."""
+    try:
+        job.replace(model={"kind": "pairs"})
+    except UserError:
+        return False
+    return True
 
 
 def _shares(codes: Ints, values: Sequence[object]) -> Floats:

@@ -27,7 +27,7 @@ from flower_raco.strategies.raco.whitening import WhiteningEstimate, largest_noi
 
 _UNIT = FACTOR_SCALE**-2
 """The standard deviation of an interaction of two independent columns, as a site computes it."""
-_LENGTH = 0.7
+_LENGTH = 0.85
 """The standard deviation of a whitened interaction.
 
 It is below 1 because the interactions overlap with the other features, which are whitened apart.

@@ -50,9 +50,9 @@ _FREE_SHARES = {
 """The budget's shares for a job without constraints, whose counts only report the accuracy."""
 _MEANS_WITHOUT_WHITENING = 0.02
 """The feature means' share of the budget if they serve only to find unused one-hot features."""
-_INTERACTION_SHARES = {"pair_residuals": 0.28, "interaction_moments": 0.05}
+_INTERACTION_SHARES = {"pair_residuals": 0.33, "interaction_moments": 0.04}
 """The parts of the gradients' budget that a `pairs` model spends on finding its interactions."""
-_SEARCH_START, _SEARCH_END = 0.3, 0.42
+_SEARCH_START, _SEARCH_END = 0.24, 0.35
 """The shares of the steps after which a `pairs` model begins and ends its search.
 
 By then the residuals show little of the columns' own effects, and most of the steps remain.
