@@ -22,6 +22,7 @@ EXPERIMENTS = {
     "population": "Whether bounds and intervals hold on new records, with few rows to train on.",
     "set_aside": "An MLP's verdicts on new records, with people set aside and without.",
     "models": "The linear and additive models, beside DP-EBM and models that are not private.",
+    "pairs": "The pairs model beside the additive one, with no constraint and with some.",
     "reasons": "How often retraining keeps the top reason, and what monotone columns cost.",
     "bands": "How often an effect's band covers the mean of 50 retrainings.",
     "rows": "The AUC against the number of rows, beside DP-SGD, DP-EBM and no privacy.",

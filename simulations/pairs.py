@@ -82,9 +82,9 @@ def _trial(quick: bool, task: str, model: str, seed: int) -> Row:
         "model": {"kind": model},
     }
     trained = raco.fit(job, training, seed=seed)
-    predicted = trained.predict(table.test)["prediction"]
+    labels, predicted = table.test[table.data["label"]], trained.predict(table.test)["prediction"]
     return {
-        "accuracy": accuracy_score(table.test[table.data["label"]], predicted),
+        "accuracy": accuracy_score(labels.astype(str), predicted.astype(str)),
         "auc": (trained.evaluate(table.test).get("auc") or {}).get("estimate"),
         **judged(trained, trained.evaluate(training)),
     }

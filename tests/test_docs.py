@@ -28,7 +28,7 @@ from flower_raco.core.spec.schema import Schema
 from helpers import ROOT, DeployedGrid, blocks, edit, make_sites, quick_job, table, write_loans
 
 SHELL_PAGES = "drafting", "usage", "predicting", "updating", "queries"
-PYTHON_PAGES = "privacy", "constraints", "flower", "models", "scikit-learn", "queries"
+PYTHON_PAGES = "privacy", "constraints", "flower", "models", "pairs", "scikit-learn", "queries"
 
 
 @pytest.mark.integration

@@ -54,6 +54,7 @@ def test_an_unedited_draft_of_a_thousand_raw_rows_learns(tmp_path):
         ("qop", [], "qop"),
         ("population", ["adult-additive-misses"], "population"),
         ("models", ["adult"], "models"),
+        ("pairs", ["adult-parity"], "pairs"),
         ("bands", ["adult-500"], "bands"),
         pytest.param("reasons", ["categories"], "reasons", marks=needs_data),
         ("rows", ["adult"], "rows"),

@@ -263,7 +263,7 @@ class HeatPanel:
     @property
     def alt(self) -> str:
         """A sentence on this panel's largest cell, with its labels in full, for the alt text."""
-        row, column = np.unravel_index(np.abs(self.amounts).argmax(), self.amounts.shape)
+        row, column = divmod(int(np.abs(self.amounts).argmax()), len(self.columns))
         where = f"{self.rows[row]} with {self.columns[column]}"
         return f"{self.title}: largest for {where}, at {self.amounts[row, column]:+.2f}."
 
@@ -280,9 +280,9 @@ class HeatPanel:
             fill = {"color": tint if is_clear else _TRACK, "lw": _CELL_HEIGHT - 1}
             canvas.segments([(x, y, x + width - 1, y)], **fill)
             if width >= _NUMBER_WIDTH:
-                ink = {"color": "#1c2430" if is_clear else _GREY, "size": 6.5}
-                canvas.text(x + width / 2, y + 2.5, f"{amount:+.2f}", ha="center", zorder=3, **ink)
-        style = {"room": _CELL_LABEL, "size": 7, "ha": "right"}
+                ink, number = "#1c2430" if is_clear else _GREY, f"{amount:+.2f}"
+                canvas.text(x + width / 2, y + 2.5, number, ha="center", color=ink, size=6.5)
+        style: dict[str, Any] = {"room": _CELL_LABEL, "size": 7, "ha": "right"}
         for row, label in enumerate(self.rows):
             canvas.text(left - 3, _CELL_HEIGHT * (row + 0.5) + 2.5, label, **style)
         for column, label in enumerate(self.columns):

@@ -32,8 +32,11 @@ _ADDITIVE_SHARE, _MIN_ADDITIVE_ROWS = 0.25, 1_000
 
 The default strategy keeps a curve straight where it would only fit noise, so it needs fewer rows.
 """
-_PAIRS_MULTIPLE = 3
-"""From this multiple of `rows_for_additive_model`, interactions repay the cost of the search."""
+_PAIRS_MULTIPLE, _MIN_PAIRS_ROWS = 3, 10_000
+"""A classifier has pairs from this multiple of `rows_for_additive_model`, given this many rows.
+
+With fewer, the interactions that can be found do not repay the budget that the search takes.
+"""
 
 
 def fit_to_budget(result: Draft, parsed: ParsedTable) -> None:
@@ -67,7 +70,7 @@ def fit_to_budget(result: Draft, parsed: ParsedTable) -> None:
     has_numbers = any(isinstance(column, NumberColumn) for column in job.data.features.values())
     least = rows_for_additive_model(job, sites=1)
     may_be_early = schema.classes and people >= _MIN_ADDITIVE_ROWS
-    if people >= _PAIRS_MULTIPLE * least and _allows_pairs(job):
+    if people >= max(_PAIRS_MULTIPLE * least, _MIN_PAIRS_ROWS) and _allows_pairs(job):
         result.model = {"kind": "pairs"}
     elif has_numbers and people >= least * (_ADDITIVE_SHARE if may_be_early else 1):
         result.model = {"kind": "additive"}

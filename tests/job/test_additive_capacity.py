@@ -46,7 +46,12 @@ def test_the_plan_warns_of_features_too_many_to_whiten(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("rows", "dropped", "kind"),
-    [(5000, [], "additive"), (300, [], None), (5000, ["score", "age"], None)],
+    [
+        (10_000, [], "pairs"),
+        (5000, [], "additive"),
+        (300, [], None),
+        (5000, ["score", "age"], None),
+    ],
 )
 def test_init_drafts_the_additive_model_if_there_are_enough_rows(cli, rows, dropped, kind):
     table(rows).drop(columns=dropped).to_csv("a.csv", index=False)

@@ -123,7 +123,7 @@ class PairsRaCO(FewRoundRaCO):
     @property
     def _interaction_norm(self) -> float:
         """The norm to which a row's interactions are clipped for their moments."""
-        return _UNIT * float(np.sqrt(_SQUARED_NORM * max(self.interactions.is_used.sum(), 1)))
+        return float(_UNIT * np.sqrt(_SQUARED_NORM * max(self.interactions.is_used.sum(), 1)))
 
     def _search(self) -> None:
         """Add the interactions that the tables of residuals show, and clear the tables."""
