@@ -101,7 +101,7 @@ def _trial(case: str, costs: str, seed: int) -> Row:
 
 @cache
 def _training(case: str) -> pd.DataFrame:
-    rows = pd.concat(CASES[case].table().sites, ignore_index=True)
+    rows: pd.DataFrame = pd.concat(CASES[case].table().sites, ignore_index=True)
     return rows.sample(CASES[case].rows or len(rows), random_state=1)
 
 

@@ -36,6 +36,11 @@ _SLOPE_STEP = DualStepSettings(closed_share=0.7, move_scale=1.0, margin=0.002, g
 
 Its measured gradients are inexact, so trying to remove a whole violation in one step overshoots.
 """
+_COSTED_STEP = _SLOPE_STEP._replace(gap_margin=0.011)
+"""Replaces `_SLOPE_STEP` under costs for three or more classes.
+
+Their decision logits are flat, so the gradients' noise moves many records across a boundary.
+"""
 _BIAS_STEP = DualStepSettings(closed_share=0.7, move_scale=0.3, margin=0.007, gap_margin=0.011)
 """How `BiasController` updates the multipliers.
 
@@ -246,7 +251,8 @@ class SlopeController(Controller):
             offsets = decided.forward(adjustment.offsets[..., None])[..., 0]
             return from_penalties + now.change_from_offsets(offsets)
 
-        chosen = dual.ascend(now.histogram, change_from(move), response, _SLOPE_STEP)
+        settings = _SLOPE_STEP if decided.matrix is None else _COSTED_STEP
+        chosen = dual.ascend(now.histogram, change_from(move), response, settings)
         adjusted = gradient + gradient_of(chosen.penalties)
         change = change_from(move) + response(chosen)
         return ControlledStep(adjusted, change, per_logit(chosen.offsets))
