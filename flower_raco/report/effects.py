@@ -126,19 +126,15 @@ def with_noise(effects: Sequence[Effect], noise: EffectNoise) -> list[Effect]:
 
     Args:
         effects: A model's effects.
-        noise: The `effect_noise` of the model's report.
-
-    Raises:
-        UserError: If the noise does not fit the effects, as in a damaged report.
+        noise: The `effect_noise` of the model's report. An entry of another shape than its effect
+            is about another model, and counts as unknown.
     """
-    for each in effects:
-        outputs, values = each.amounts.shape
-        if each.name in noise and list(map(len, noise[each.name])) != [values] * outputs:
-            raise UserError("the report's effect_noise does not match the job's columns")
-    return [
-        replace(each, sigmas=np.array(noise[each.name])) if each.name in noise else each
-        for each in effects
-    ]
+
+    def is_known(effect: Effect) -> bool:
+        outputs, values = effect.amounts.shape
+        return list(map(len, noise.get(effect.name, ()))) == [values] * outputs
+
+    return [replace(e, sigmas=np.array(noise[e.name])) if is_known(e) else e for e in effects]
 
 
 def effects_table(

@@ -99,12 +99,13 @@ def test_a_run_of_an_earlier_release_has_no_bands_and_says_why_it_has_no_reasons
         stored.predict(folder / "north.csv", reasons=1)
 
 
-def test_a_damaged_report_is_refused(run, tmp_path):
+def test_a_report_about_other_columns_gives_no_reasons_and_no_bands(run, tmp_path):
     run.save(tmp_path)
-    for damage in ({"feature_means": [1.0]}, {"effect_noise": {"age": [[0.1]]}}):
-        (tmp_path / "report.json").write_text(json.dumps(run.report | damage))
-        with pytest.raises(UserError, match="match the job's columns"):
-            Run.load(tmp_path).effects()
+    (tmp_path / "report.json").write_text(json.dumps(run.report | {"feature_means": [1.0]}))
+    with pytest.raises(UserError, match="match the job's columns"):
+        Run.load(tmp_path)
+    other = Run(run.job, run.state, run.report | {"effect_noise": {"age": [[0.1]]}}, run.history)
+    assert other.effects()["low"].isna().all()
 
 
 @pytest.mark.integration
