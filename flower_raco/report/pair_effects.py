@@ -90,7 +90,9 @@ class PairEffect(NamedTuple):
     """What a pair adds to each output, with arrays of shape (outputs, first's sets, second's)."""
 
     pair: Pair
+    """The two columns, and the sets of their values."""
     amounts: Floats
+    """What is added for each two sets."""
     reach: Floats
     """How far the noise may have moved each amount, given the interactions, or NaN if unknown."""
 
