@@ -76,7 +76,7 @@ def _not_binding(job: Job) -> str:
     """Explain that an approval fixes the noisy sums, but not the job's algorithm or constraints."""
     text = (
         "An approval binds the coordinator to the tables above, and to nothing else in the job. "
-        "With these noisy sums it can use any strategy, weights, constraints or bounds, and this "
+        "With these noisy sums it can use any strategy, parameters, constraints or bounds, and this "
         "site cannot tell."
     )
     titles = dict.fromkeys(constraint.title for constraint in job.constraints)
@@ -132,6 +132,9 @@ def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, st
     if count := plan.data.interactions:
         picked = min(len(plan.data.pairable), MAX_PICKED)
         yield "Interactions", f"at most {count}, among any {picked} of the columns marked “pairs”"
+    if plan.data.costs:
+        rows = ", ".join(f"[{', '.join(f'{cost:g}' for cost in row)}]" for row in plan.data.costs)
+        yield "Costs", f"for each label, of each prediction: {rows}"
     yield "Peers", peers
     guarantee = guarantee_of(plan)
     yield "Trust", guarantee.trust_note

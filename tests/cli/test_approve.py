@@ -38,10 +38,18 @@ def test_the_releases_and_the_held_out_table_are_shown_and_no_bound(cli, monkeyp
     assert re.search(r"survey 1 training .* step 4 training 100% clipped gradient", plain)
     assert "does not read the held-out table" in plain
     assert "0.05" not in plain
-    assert "it can use any strategy, weights, constraints or bounds" in plain
+    assert "it can use any strategy, parameters, constraints or bounds" in plain
     held_out = shown_before_asking(cli, monkeypatch, "--set", "federation.held_out=true")
     assert "held_out 1 HELD-OUT" in held_out
     assert "reads any held-out table" in held_out
+
+
+def test_the_most_interactions_and_the_costs_are_shown(cli, monkeypatch):
+    tables = {"model": {"kind": "pairs", "interactions": 7}, "costs": {"false_negative": 5}}
+    set_up(cli, quick_job().replace(strategy={"steps": 5}, **tables), "--epsilon", 3)
+    shown = shown_before_asking(cli, monkeypatch)
+    assert "Interactions at most 7, among any 4 of the columns" in shown
+    assert "of each prediction: [0, 1], [5, 0]" in shown
 
 
 def test_a_small_epsilon_at_a_large_delta_shows_its_real_share(cli, monkeypatch):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opacus import GradSampleModule
 
+from flower_raco.core.gradients import decisions
 from flower_raco.core.privacy.plan import Part, Release
 from flower_raco.core.records.encoding import encode
 from flower_raco.core.site.protocol import read_broadcast
@@ -164,3 +165,25 @@ def test_the_clipped_sum_matches_opacus(classes):
     np.testing.assert_allclose(
         sums(plan, records, broadcast)["gradient"], expected, atol=50 * 2**-14
     )
+
+
+@pytest.mark.parametrize("floor", [decisions._MIN_EXPECTED, 1e-300])
+@pytest.mark.parametrize("is_whitened", [False, True])
+def test_a_certain_record_under_huge_penalties_and_costs_stays_within_the_bound(
+    monkeypatch, floor, is_whitened
+):
+    # With the lower floor the record's gradient overflows, and the sum must leave it out.
+    monkeypatch.setattr(decisions, "_MIN_EXPECTED", floor)
+    costs = {"matrix": [[0, 1, 1], [1, 0, 1], [5, 1, 0]]}
+    plan, rows = make_plan(job(PARITY, classes=3).replace(costs=costs), 1), table(30, classes=3)
+    parameters, prices = np.zeros(plan.shape("gradient")), np.zeros(plan.strata.shape)
+    parameters[0, plan.data.feature_slices["region"].stop - 1], prices[:, 0] = 1000, LARGEST
+    basis = np.eye(plan.data.width) if is_whitened else None
+    larger = encode(pd.concat([rows, rows[:1].assign(region="east")]), plan.data)
+    broadcast = Broadcast(parameters, prices, basis, temperature=2e-3)
+    assert_within_sensitivity(plan, encode(rows, plan.data), larger, broadcast)
+
+
+def test_costs_so_small_that_a_site_would_flush_them_to_zero_are_refused():
+    with pytest.raises(ValueError, match="at least 1e-12"):
+        job(classes=3).replace(costs={"matrix": (1e-320 * (1 - np.eye(3))).tolist()})

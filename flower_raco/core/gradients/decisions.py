@@ -25,8 +25,11 @@ from flower_raco.core.gradients import loss
 CostMatrix = Sequence[Sequence[float]]
 """The cost of each prediction (column) for each label (row). It is empty in a job without costs."""
 
-_MIN_EXPECTED = 1e-300
-"""A floor on an expected cost, which is 0 for a class that is certain."""
+_MIN_EXPECTED = 1e-100
+"""A floor on an expected cost, which is 0 for a class that is certain.
+
+The largest penalty of any request can be divided by it, and then squared, without overflow.
+"""
 
 
 def decides_by_costs(costs: CostMatrix) -> bool:

@@ -342,4 +342,6 @@ class _LinearGradients:
         self.norms = exact.lengths(logit_gradients) * rows.norms
 
     def sum(self, scales: DeviceArray, onto: DeviceArray | None = None) -> DeviceArray:
-        return add_to_total(onto, self._rows.sum(self._logit_gradients * scales))
+        xp = namespace(scales)
+        factors = xp.where(xp.isfinite(self.norms), self._logit_gradients * scales, 0.0)
+        return add_to_total(onto, self._rows.sum(factors))

@@ -85,8 +85,8 @@ def row_bytes(schema: Schema) -> int:
 
     A categorical column stores a code and the index of its one-hot feature, however many categories
     it has. A shape function of an additive model stores the indices and values of two features. An
-    indicator takes as much as a number, and so does each output of an external model. A `pairs`
-    model adds a number for each interaction, and at most one for the bin of each column.
+    indicator takes as much as a number, and so do a weight and each output of an external model.
+    A `pairs` model adds a number for each interaction, and at most one for each column's bin.
 
     Args:
         schema: The job's `[data]` section, which declares the columns.
@@ -97,7 +97,7 @@ def row_bytes(schema: Schema) -> int:
     )
     outputs = schema.outputs + 1 if schema.external else 0
     of_pairs = schema.interactions + len(schema.pairable) if schema.interactions else 0
-    return columns + 8 * (numbers + outputs + of_pairs)
+    return columns + 8 * (numbers + outputs + of_pairs + bool(schema.weight))
 
 
 class Policy(Settings):

@@ -13,6 +13,8 @@ MAX_COST_RATIO = 1e6
 
 No table has enough rows to show probabilities that would decide between costs further apart.
 """
+_MIN_REGRET = 1e-12
+"""The least that a mistake may cost, unless it is free. A site flushes tiny numbers to zero."""
 
 Cost = Annotated[Number, Field(ge=-1e12, le=1e12)]
 
@@ -28,6 +30,8 @@ def _usable(matrix: tuple[tuple[float, ...], ...]) -> tuple[tuple[float, ...], .
         if max(row) == row[index]:
             raise ValueError(f"in row {index + 1}, no mistake costs more than the right prediction")
         regrets += [cost - row[index] for cost in row if cost > row[index]]
+    if regrets and min(regrets) < _MIN_REGRET:
+        raise ValueError(f"a mistake that is not free must cost at least {_MIN_REGRET:g}")
     if regrets and max(regrets) > MAX_COST_RATIO * min(regrets):
         raise ValueError(f"one mistake may cost at most {MAX_COST_RATIO:,.0f} times another")
     return matrix
