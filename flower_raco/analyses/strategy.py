@@ -33,7 +33,7 @@ from flower_raco.job.costs import Costs
 from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.options import Progress
 from flower_raco.report.build import build_report
-from flower_raco.report.explanation import explanation_fields
+from flower_raco.report.explanation import explanation_fields, flat_columns_warning
 from flower_raco.run.anchor import anchor_fields, anchor_of
 from flower_raco.run.folder import RunFolder
 from flower_raco.run.run import Run
@@ -308,6 +308,8 @@ class PrivateStrategy(Coordinator[RunResult]):
             return {}
         if measured and "means" not in known:
             known = known | {"means": typical_row(schema, *measured).mean(schema)}
+        if measured:
+            known = known | {"means_noise": np.asarray(measured[1])}
         earlier = self._start.run.typed_report.effect_noise if self._start else None
         return explanation_fields(schema, known, earlier, self._training.algorithm.new_data_weight)
 
@@ -340,6 +342,8 @@ class PrivateStrategy(Coordinator[RunResult]):
         state, blanks = self._model.state(model), evaluation.blanks()
         if blanks:
             fields["blanks"] = blanks
+        if flat := flat_columns_warning(job.data, model):
+            fields["warnings"] = [*(findings | fields).get("warnings", []), flat]
         report = build_report(job, state, summary, findings | fields)
         return RunResult(job, state, report.as_json(), history)
 

@@ -191,18 +191,42 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         predictions: NDArray[Any] = self.classes_[self._class_indices[as_declared]]
         return predictions
 
+    def reasons(self, X: ArrayLike, count: int = 3) -> pd.DataFrame:
+        """Return the features that raise each row's score most above an average record's.
+
+        Args:
+            X: Rows with the features that `fit` was given.
+            count: The number of reasons for each row.
+
+        Returns:
+            The columns `reason_1` and so on, as from `Run.predict`. They hold the features' names,
+            or their positions if they have none, and are empty where a row has fewer reasons.
+
+        Raises:
+            UserError: If the model is a network, or the count is invalid.
+        """
+        found = self._predicted(X, count).filter(regex="^reason_")
+        names = getattr(self, "feature_names_in_", range(len(self.run_.job.data.features)))
+        own = dict(zip(self.run_.job.data.features, names, strict=True))
+        return pd.DataFrame(
+            [[own.get(name) for name in row] for row in found.to_numpy()],
+            columns=found.columns,
+            dtype=object,
+        )
+
     @property
     def _class_indices(self) -> NDArray[Any]:
         """The index in `classes_` of each of the job's classes."""
         texts = [str(value) for value in self.classes_.tolist()]
         return np.array([texts.index(str(value)) for value in self.run_.job.data.classes])
 
-    def _predicted(self, X: ArrayLike) -> pd.DataFrame:
+    def _predicted(self, X: ArrayLike, reasons: int = 0) -> pd.DataFrame:
         """Return the predictions, followed by the classes' probabilities in the job's order."""
         check_is_fitted(self)
         columns = self.run_.job.data.features.values()
         is_categorical = [bool(column.categories) for column in columns]
-        return self.run_.predict(as_job_table(self._validated(X, reset=False), is_categorical))
+        table = as_job_table(self._validated(X, reset=False), is_categorical)
+        return self.run_.predict(table, reasons=reasons)
 
     def _validated(self, X: ArrayLike, reset: bool) -> pd.DataFrame:
         """Return the features as a frame, after recording (`reset`) or checking their names."""

@@ -38,6 +38,8 @@ _REQUIREMENTS = {
 """The sentence that states each kind of constraint. Other kinds get a generic sentence."""
 _GAPS = "demographic_parity", "equal_opportunity", "equalized_odds", "accuracy_parity"
 """The constraints whose metric is a difference of rates, and so is shown in percentage points."""
+_MAX_ORDERED = 30
+"""The most monotone columns of one direction that the summary names."""
 _MAX_AUC_INTERVAL = 0.5
 """An AUC with an interval this wide could be random or perfect, so the summary leaves it out."""
 _VERDICTS = {
@@ -68,7 +70,12 @@ class Brief:
         model = _MODELS.get(self.report.model, "A neural network")
         outcomes = f" ({listing(map(str, schema.classes), 6)})" if schema.classes else ""
         columns = listing(schema.read_by_model, 6)
-        return f"{model} that predicts {schema.label}{outcomes} from {columns}."
+        text = f"{model} that predicts {schema.label}{outcomes} from {columns}."
+        for way, never in (("increasing", "falls"), ("decreasing", "rises")):
+            if names := [name for name, each in schema.features.items() if each.monotone == way]:
+                ordered, outcome = listing(names, _MAX_ORDERED), schema.classes[1]
+                text += f" The probability of {outcome} never {never} with any of: {ordered}."
+        return text
 
     @property
     def data(self) -> str:

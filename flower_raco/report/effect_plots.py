@@ -144,7 +144,7 @@ def _bar_panel(
     """Plot the effects at the indices `chosen` as bars within ±`limit`."""
     amounts = drawn.amounts
     bars = [
-        Bar(labels[at], f"{amounts[at]:+.2f}", amounts[at] / limit / 2, drawn.band(at, limit))
+        Bar(labels[at], f"{amounts[at]:+z.2f}", amounts[at] / limit / 2, drawn.band(at, limit))
         for at in chosen
     ]
     return BarPanel(title, bars, note, 0.5)
@@ -165,7 +165,7 @@ def _number_panel(
     ]
     notes, mark = [(column.unit or "value") + (" on a log scale" * (column.scale == "log"))], None
     if has_blank:
-        notes.append(f"if blank: {drawn.amounts[-1]:+,.2f}")
+        notes.append(f"if blank: {drawn.amounts[-1]:+z,.2f}")
         ends = None if np.isnan(low[-1]) else (low[-1], high[-1])
         mark = Mark("blank", FAINT if is_unclear[-1] else BLUE, y[-1], ends)
     return LinePanel(

@@ -12,14 +12,18 @@ import scipy
 
 from flower_raco.assessment.results import Json
 from flower_raco.core.base.arrays import Arrays, Floats
+from flower_raco.core.base.errors import listing
+from flower_raco.core.models.families import linear_model
 from flower_raco.core.models.interactions import Interactions
 from flower_raco.core.spec.schema import PIECES, Schema
-from flower_raco.report.effects import EffectNoise, column_effects
+from flower_raco.report.effects import POINTS, EffectNoise, column_effects
 from flower_raco.report.pair_effects import pairs_in
 
 _KNOTS = np.linspace(-1, 1, PIECES + 1)
 _FIRMNESS = 1e3
 """The weight of the two equations that the hat functions' means must meet, against their values."""
+_FLAT = 1e-5
+"""An effect that varies by less than this is flat, apart from rounding."""
 _DIGITS = 3
 """The significant digits that are stored of a standard deviation, which is known to about 10%."""
 
@@ -41,6 +45,7 @@ def explanation_fields(
     fields: Json = {}
     if "means" in known:
         fields["feature_means"] = consistent_means(schema, known["means"]).tolist()
+        fields["feature_means_noise"] = float(known.get("means_noise", 0))
     if "noise" not in known:
         return fields
 
@@ -59,6 +64,30 @@ def explanation_fields(
         pairs = list(pairs_in(schema, Interactions.from_flat(schema, known["interactions"])))
         sigmas |= noise_of(lambda own: {p.key: p.amounts(own) for p in pairs}, known["noise"])
     return fields | {"effect_noise": {name: _rounded(own) for name, own in sigmas.items()}}
+
+
+def flat_columns_warning(schema: Schema, parameters: Floats) -> str | None:
+    """Return a warning if the order has left a monotone column without any effect, or else None.
+
+    Args:
+        schema: The job's schema.
+        parameters: The trained model's parameters.
+    """
+    if not any(column.monotone for column in schema.features.values()):
+        return None
+    flat = [
+        repr(each.name)
+        for each in column_effects(schema, linear_model(schema).coefficients(parameters))
+        if each.column.monotone
+        and np.ptp(each.amounts[:, : len(each.column.categories) or len(POINTS)]) < _FLAT
+    ]
+    if not flat:
+        return None
+    return (
+        f"The effect of {listing(flat)} is flat, since the records do not show the direction that "
+        "`monotone` declares. If you expected an effect, check that direction: it is about the "
+        f"class {schema.classes[1]!r}."
+    )
 
 
 def noise_of(

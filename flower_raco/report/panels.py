@@ -161,7 +161,7 @@ class LinePanel:
         if self.mark:
             label, colour, y, ends = self.mark
             x = left + width + 24
-            canvas.text(x, bottom + 3, label, ha="center", size=7)
+            canvas.text(x, bottom + 12, label, ha="center", size=7)
             if ends:
                 canvas.line([x, x], bottom * (1 - np.array(ends)), color=colour, lw=0.8)
             canvas.line([x], [bottom * (1 - y)], color=colour, marker=".", ms=7)
@@ -265,7 +265,7 @@ class HeatPanel:
         """A sentence on this panel's largest cell, with its labels in full, for the alt text."""
         row, column = divmod(int(np.abs(self.amounts).argmax()), len(self.columns))
         where = f"{self.rows[row]} with {self.columns[column]}"
-        return f"{self.title}: largest for {where}, at {self.amounts[row, column]:+.2f}."
+        return f"{self.title}: largest for {where}, at {self.amounts[row, column]:+z.2f}."
 
     def _draw(self, canvas: _Canvas) -> None:
         from matplotlib.colors import to_rgb
@@ -280,7 +280,7 @@ class HeatPanel:
             fill = {"color": tint if is_clear else _TRACK, "lw": _CELL_HEIGHT - 1}
             canvas.segments([(x, y, x + width - 1, y)], **fill)
             if width >= _NUMBER_WIDTH:
-                ink, number = "#1c2430" if is_clear else _GREY, f"{amount:+.2f}"
+                ink, number = "#1c2430" if is_clear else _GREY, f"{amount:+z.2f}"
                 canvas.text(x + width / 2, y + 2.5, number, ha="center", color=ink, size=6.5)
         style: dict[str, Any] = {"room": _CELL_LABEL, "size": 7, "ha": "right"}
         for row, label in enumerate(self.rows):

@@ -152,6 +152,8 @@ class Report(Assessment, Guarantee):
     """Each column's noisy share of missing values in training, if feature means were released."""
     feature_means: list[FiniteFloat] = Field(default_factory=list)
     """The noisy mean of each encoded feature in training, which reasons compare a row with."""
+    feature_means_noise: _Sigma = 0.0
+    """The standard deviation of the privacy noise in each of `feature_means`."""
     effect_noise: dict[str, list[list[_Sigma]]] = Field(default_factory=dict)
     """For each column, the standard deviation of the noise in its effects, as (outputs, values)."""
     held_out: Assessment | None = None

@@ -26,6 +26,11 @@ MAX_REASONS = 100
 """The most reasons for a row. Each is a column of the result."""
 _MIN_CONTRIBUTION = 1e-6
 """A smaller contribution to a logit is no reason: it is what rounding leaves of a flat effect."""
+_MEAN_SIGMAS = 2.5
+"""A reason must exceed this many standard deviations of the noise in its column's mean effect.
+
+Otherwise a column that is the same in every row would raise them all above its noisy mean.
+"""
 
 
 def require_reasons(count: object, job: Job, report: Report) -> None:
@@ -119,7 +124,7 @@ def top_reasons(amounts: Floats, names: Sequence[str], count: int) -> NDArray[np
 
 
 def reasons_for(
-    schema: Schema, inputs: Encoded, parameters: Floats, means: Floats, predicted: Ints, count: int
+    schema: Schema, inputs: Encoded, parameters: Floats, report: Report, predicted: Ints, count: int
 ) -> NDArray[np.object_]:
     """Return each row's reasons, as (rows, `count`), with None where a row has fewer.
 
@@ -130,11 +135,11 @@ def reasons_for(
         schema: The job's schema.
         inputs: The encoded rows.
         parameters: The model's parameters.
-        means: The mean of each feature over the training rows.
+        report: The run's report, which has the features' means.
         predicted: The index of each row's predicted class. It is not used if there is one output.
         count: The number of reasons.
     """
-    model = linear_model(schema)
+    model, means = linear_model(schema), np.array(report.feature_means)
     rows, weights = model.features(parameters, inputs), model.coefficients(parameters)
     if len(weights) == 1:
         outputs = np.zeros(len(rows), np.int64)
@@ -145,4 +150,8 @@ def reasons_for(
     )
     # A regression's contributions are in its label's units.
     least = _MIN_CONTRIBUTION * (np.ptp(schema.range) if schema.range else 1)
-    return top_reasons(amounts - least, list(schema.features), count)
+    lengths = [np.linalg.norm(weights[:, at], axis=1) for at in schema.feature_slices.values()]
+    is_clear = amounts > _MEAN_SIGMAS * report.feature_means_noise * np.transpose(lengths)[outputs]
+    # A row that scores above the average keeps at least its largest contribution.
+    is_clear[np.arange(len(amounts)), amounts.argmax(axis=1)] |= amounts.sum(axis=1) > 0
+    return top_reasons(is_clear * amounts - least, list(schema.features), count)

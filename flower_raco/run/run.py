@@ -263,9 +263,9 @@ class Run:
 
     def _reasons(self, inputs: Encoded, logits: Floats, count: int) -> NDArray[np.object_]:
         """Return `count` reasons for each of some encoded rows, whose logits are given."""
-        schema, means = self.job.data, np.array(self.typed_report.feature_means)
+        schema = self.job.data
         predicted = decisions.predictions(logits, schema.costs)
-        return reasons_for(schema, inputs, self.parameters, means, predicted, count)
+        return reasons_for(schema, inputs, self.parameters, self.typed_report, predicted, count)
 
     def evaluate(self, data: Source | Sequence[Source], *, images: Folder = None) -> Json:
         """Measure the model exactly on labelled data. No noise is added, so this is not private.

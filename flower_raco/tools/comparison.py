@@ -124,6 +124,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     yield "sites", f"{report.sites}, trust {report.trust}" if report.sites > 1 else "1"
     if report.records is not None:
         yield "records", f"{report.records:,}" + (" people" if report.person else "")
+    if report.weight:
+        yield "weighted by", f"{report.weight.column}, up to {report.weight.max:g}"
     if report.cost_matrix:
         yield "costs of mistakes", inline(report.cost_matrix)
     yield from _results(report)

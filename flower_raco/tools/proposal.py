@@ -7,7 +7,7 @@ from rich.text import Text
 
 from flower_raco.core.base.errors import listing
 from flower_raco.core.models.choice import ModelChoice
-from flower_raco.core.models.interactions import MAX_PICKED
+from flower_raco.core.models.interactions import picked_count
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import described_values
@@ -76,8 +76,8 @@ def _not_binding(job: Job) -> str:
     """Explain that an approval fixes the noisy sums, but not the job's algorithm or constraints."""
     text = (
         "An approval binds the coordinator to the tables above, and to nothing else in the job. "
-        "With these noisy sums it can use any strategy, parameters, constraints or bounds, and this "
-        "site cannot tell."
+        "With these noisy sums it can use any strategy, parameters, constraints or bounds, and "
+        "this site cannot tell."
     )
     titles = dict.fromkeys(constraint.title for constraint in job.constraints)
     return f"{text} The job's stated constraints are {listing(titles)}." if titles else text
@@ -130,7 +130,7 @@ def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, st
     external = plan.data.external and f"external: {plan.data.external.summary}. No code is run."
     yield "Model", external or f"{model.factory or model.kind}{size}"
     if count := plan.data.interactions:
-        picked = min(len(plan.data.pairable), MAX_PICKED)
+        picked = picked_count(plan.data)
         yield "Interactions", f"at most {count}, among any {picked} of the columns marked “pairs”"
     if plan.data.costs:
         rows = ", ".join(f"[{', '.join(f'{cost:g}' for cost in row)}]" for row in plan.data.costs)

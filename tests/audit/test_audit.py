@@ -108,7 +108,9 @@ def test_a_weight_that_is_not_clamped_is_caught(monkeypatch):
     assert audit(job(data=WEIGHTED), 1, rounds=30).is_exceeded
 
 
-@pytest.mark.parametrize("understated", [None, "pair_residuals", "interaction_moments"])
+@pytest.mark.parametrize(
+    "understated", [None, "picked_sizes", "pair_residuals", "interaction_moments"]
+)
 def test_a_pairs_model_passes_unless_a_sensitivity_is_understated(monkeypatch, understated):
     if understated:
         wrap(monkeypatch, STATISTICS[understated], "sensitivity", lambda own, *on: own(*on) / 5)

@@ -93,7 +93,7 @@ def test_three_classes_gain_too():
     assert set(pairs.effects().dropna(subset="with_column")["class"]) == {"low", "mid", "high"}
 
 
-def test_the_two_sums_agree_with_pandas_on_both_array_libraries():
+def test_the_new_sums_agree_with_pandas_on_both_array_libraries():
     plan, rows = make_plan(pairs_job(), 1), ROWS[:300]
     schema, shapes = plan.data, Interactions.shapes(plan.data)
     groups, factors = np.zeros(shapes["groups"]), np.zeros(shapes["factors"])
@@ -102,7 +102,8 @@ def test_the_two_sums_agree_with_pandas_on_both_array_libraries():
     pairs = np.resize([0, 1], shapes["pairs"])
     chosen = Interactions(np.array([1, 2, 0, 3]), groups, pairs, factors)
     parameters = joined_parameters(np.zeros((1, schema.width)), chosen)
-    parts = [Part(statistic=name, share=0.5) for name in ("pair_residuals", "interaction_moments")]
+    names = "picked_sizes", "pair_residuals", "interaction_moments"
+    parts = [Part(statistic=name, share=0.3) for name in names]
     release = Release(name="both", parts=parts, noise_multiplier=1.0)
     sums, with_torch = (
         exact_sums(
@@ -115,6 +116,7 @@ def test_the_two_sums_agree_with_pandas_on_both_array_libraries():
     is_old, is_west = rows["age"] >= 49, rows["region"] == "west"
     residuals = pd.Series(np.where(rows["y"] == "yes", -1, 1)).groupby([is_old, is_west]).sum()
     assert sums["pair_residuals"][0, 0, :2, :2] == pytest.approx(residuals.unstack(), abs=1e-5)
+    assert sums["picked_sizes"][:2, 1].tolist() == [is_old.sum(), is_west.sum()]
     feature = np.where(is_old, 0.5, -0.5) * np.where(is_west, 1, -0.25) / 0.5
     moments = sums["interaction_moments"]
     assert moments[0, 0] == pytest.approx(0.9 * (feature**2).sum(), rel=1e-3)
@@ -162,6 +164,20 @@ def test_an_interaction_is_a_reason_for_both_of_its_columns():
     assert set(reasons.loc[0]) == {"age", "region"}
     assert "region" in set(reasons.loc[1])
     assert "region" not in set(reasons.loc[2])
+
+
+@pytest.mark.parametrize("kind", ["additive", "pairs"])
+@pytest.mark.parametrize("epsilon", [1.0, np.inf])
+def test_a_constant_column_is_no_reason_and_is_in_no_pair(kind, epsilon):
+    data = {"columns": COLUMNS | {"same": {"min": 0, "max": 10}}}
+    asked = pairs_job(model={"kind": kind}, data=data, epsilon=epsilon)
+    for seed in range(3 if epsilon == 1 else 1):
+        run = raco.fit(asked, ROWS.assign(same=1), seed=seed)
+        reasons = run.predict(NEW.assign(same=1), reasons=5).filter(like="reason")
+        assert "same" not in set(reasons.to_numpy().flat) | set(
+            run.effects().get("with_column", ())
+        )
+        assert reasons["reason_1"][logits(run, NEW.assign(same=1)) > 1].notna().all()
 
 
 def test_a_saved_run_and_its_torch_module_predict_alike(tmp_path):

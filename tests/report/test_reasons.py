@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from flower_raco import Run, UserError, fit
+from flower_raco import RaCOClassifier, Run, UserError, fit
 from flower_raco.report.effect_plots import effects_plot
 from flower_raco.report.effects import column_effects, with_noise
 from flower_raco.report.explanation import consistent_means
@@ -145,3 +145,20 @@ def test_the_plot_keeps_bands_of_age_in_order_and_greys_what_may_be_zero():
     assert [text.get_text() for text in figure.texts if text.get_text() in labels] == labels
     bars = {line.get_color(): len(line.get_xdata()) // 3 for line in figure.artists}
     assert (bars[BLUE], bars[FAINT]) == (1, 26)
+
+
+def test_the_report_names_the_monotone_columns_and_warns_of_one_that_is_flat():
+    ways = {"score": "decreasing", "age": "increasing"}
+    columns = COLUMNS | {name: COLUMNS[name] | {"monotone": way} for name, way in ways.items()}
+    found = fit(job(data={"columns": columns}), table(4000), seed=0)
+    (warning,) = (each for each in found.report["warnings"] if "is flat" in each)
+    assert warning.startswith("The effect of 'score' is flat")
+    assert "never falls with any of: age." in found.files()["report.html"]
+
+
+def test_the_classifier_gives_reasons_under_the_features_own_names():
+    rows, bounds = table(4000), {"score": (-4, 4), "age": (18, 80)}
+    model = RaCOClassifier(bounds=bounds, classes=["no", "yes"], random_state=0)
+    model.fit(rows[["score", "age"]], rows["y"])
+    reasons = model.reasons(pd.DataFrame({"score": [3, -3, -3], "age": [70, 70, 20]}), 2)
+    assert reasons.to_numpy().tolist() == [["score", "age"], ["age", None], [None, None]]

@@ -52,13 +52,22 @@ def bin_counts(schema: Schema) -> list[int]:
     ]
 
 
+def picked_count(schema: Schema) -> int:
+    """Return how many columns the coordinator picks.
+
+    Args:
+        schema: The description of the table.
+    """
+    return min(len(schema.pairable), MAX_PICKED)
+
+
 def column_pairs(schema: Schema) -> Ints:
     """Return every pair of the picked columns, as their positions, with shape (pairs, 2).
 
     Args:
         schema: The description of the table, which decides how many columns are picked.
     """
-    return np.array(list(combinations(range(min(len(schema.pairable), MAX_PICKED)), 2)))
+    return np.array(list(combinations(range(picked_count(schema)), 2)))
 
 
 def bins_of(schema: Schema, rows: CompactRows) -> DeviceArray:
@@ -106,7 +115,7 @@ class Interactions:
         Args:
             schema: The description of the table.
         """
-        picked = min(len(schema.pairable), MAX_PICKED)
+        picked = picked_count(schema)
         return {
             "columns": (picked,),
             "groups": (picked, max(bin_counts(schema))),

@@ -1,9 +1,9 @@
 """The column that says how much each record counts, such as a survey's sampling weight."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.settings import Name, Number, Settings
@@ -21,6 +21,13 @@ class Weight(Settings):
     def repeats(self) -> float:
         """How many repeats of a row a weight of `max` stands for. It is at least 1."""
         return max(self.max, 1.0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_more_than_a_name(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            raise ValueError('needs a public bound too, as in { column = "w", max = 10 }')
+        return given
 
     def scaled(self, given: Floats) -> Floats:
         """Return weights from 0 to 1: each is clamped to [0, `max`], and divided by `max`.

@@ -4,7 +4,7 @@ import math
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import DeviceArray
-from flower_raco.core.models.interactions import MAX_GROUPS, column_pairs
+from flower_raco.core.models.interactions import MAX_GROUPS, column_pairs, picked_count
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch, count_sizes
 
@@ -23,6 +23,33 @@ class InteractionStatistic(Statistic):
         if not (dimensions.strata.schema.interactions and dimensions.family.has_coefficients):
             raise ValueError(f"only a pairs model has {self.title}")
         self.require_small(math.prod(self.shape(dimensions)))
+
+
+class PickedGroupSizes(InteractionStatistic):
+    """The number of rows in each group of each picked column.
+
+    A row adds its weight to one group of each of the C picked columns, so the L2 sensitivity is
+    sqrt(C). C follows from the schema, whichever columns and groups the coordinator picks.
+    """
+
+    title = "sizes of the picked columns' groups"
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        return picked_count(dimensions.strata.schema), MAX_GROUPS
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return math.sqrt(picked_count(dimensions.strata.schema))
+
+    def sum(self, rows: MicroBatch) -> DeviceArray:
+        weights = exact.weights_in_units(rows.weights)
+        return rows.xp.stack(
+            [rows.xp.bincount(own, weights, MAX_GROUPS) for own in _groups_of(rows)]
+        )
+
+
+def _groups_of(rows: MicroBatch) -> DeviceArray:
+    """Return each row's group in each picked column, as (picked columns, rows)."""
+    return rows.inputs.features.groups[:, rows.inputs.indices]
 
 
 class PairResiduals(InteractionStatistic):
@@ -49,8 +76,7 @@ class PairResiduals(InteractionStatistic):
         residuals = rows.xp.nan_to_num(rows.logit_gradients, nan=0.0, posinf=0.0, neginf=0.0)
         divisors = exact.lengths(residuals).clip(min=RESIDUAL_NORM.value_in(rows))
         terms = exact.truncate(residuals, exact.BITS, rows.weights / divisors)
-        groups = rows.inputs.features.groups[:, rows.inputs.indices]
-        pairs = enumerate(column_pairs(rows.strata.schema).tolist())
+        groups, pairs = _groups_of(rows), enumerate(column_pairs(rows.strata.schema).tolist())
         cells = rows.xp.stack(
             [(pair * MAX_GROUPS + groups[a]) * MAX_GROUPS + groups[b] for pair, (a, b) in pairs]
         )

@@ -27,6 +27,7 @@ STATISTICS: dict[str, type[Statistic]] = {
     "soft_histogram": training.SoftHistogram,
     "near_count": training.BoundaryCount,
     "slopes": training.Slopes,
+    "picked_sizes": interactions.PickedGroupSizes,
     "pair_residuals": interactions.PairResiduals,
     "interaction_moments": interactions.InteractionMoments,
     "scores": counts.Scores,

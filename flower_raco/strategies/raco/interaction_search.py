@@ -33,6 +33,8 @@ _MANY_CATEGORIES = 2 * MAX_GROUPS
 """A column with more categories than this is put in the order of their effects, and cut up."""
 _MIN_Z = 2.1
 """How many standard deviations a contrast must be from 0. A false one costs less than a miss."""
+_EMPTY_SIGMAS = 3.0
+"""A group takes part only if its size is this many standard deviations of the noise."""
 _MAX_PER_PAIR = 6
 """The most interactions that one search takes from one pair of columns."""
 _RESIDUAL_VARIANCE = 0.35
@@ -49,15 +51,10 @@ _HATS = np.maximum(
 """The value of each hat function in the middle of each bin of a number, as (hats, bins)."""
 
 
-def bin_shares(schema: Schema, name: str, mean: Floats) -> Floats:
+def _bin_shares(schema: Schema, name: str, mean: Floats) -> Floats:
     """Return the share of the rows in each of a column's bins.
 
     A number's shares are smooth, since only the means of its hat functions are known.
-
-    Args:
-        schema: The description of the table.
-        name: The name of a column in `Schema.pairable`.
-        mean: The mean encoded row.
     """
     span = schema.feature_slices[name]
     if schema.columns[name].categories:
@@ -89,7 +86,7 @@ def picked_columns(
         mean: The mean encoded row.
     """
     names = list(schema.pairable)
-    shares = [bin_shares(schema, name, mean) for name in names]
+    shares = [_bin_shares(schema, name, mean) for name in names]
     effects = [_bin_effects(schema, name, coefficients) for name in names]
     effects = [own - (own @ share)[:, None] for own, share in zip(effects, shares, strict=True)]
     variances = [(own**2 @ share).sum() for own, share in zip(effects, shares, strict=True)]
@@ -149,43 +146,57 @@ class _Contrasts(NamedTuple):
     """Each split as a factor: centred over the rows, standardised and scaled to within ±1."""
 
     @classmethod
-    def of(cls, shares: Floats) -> "_Contrasts":
-        """Return the splits of a column whose groups have the given shares of the rows."""
-        has_rows = shares > _MIN_SHARE / 2
-        count = max(int(has_rows.sum()), 2)
-        has_rows[np.argsort(-shares, kind="stable")[:count]] = True
+    def of(cls, sizes: Floats, sigma: float) -> "_Contrasts | None":
+        """Return the splits of a column's groups, from their sizes with noise of deviation `sigma`.
+
+        Groups that may be empty take no part. The result is None unless two groups remain.
+        """
+        has_rows = sizes > max(_EMPTY_SIGMAS * sigma, _MIN_SHARE / 2 * sizes.sum(), 0)
+        count = int(has_rows.sum())
+        if count < 2:
+            return None
+        shares = has_rows * sizes / sizes[has_rows].sum()
         sets = np.vstack([np.tri(count)[:-1], np.eye(count)[1:-1]])
         directions, factors = np.zeros((2, len(sets), MAX_GROUPS))
         centred = sets - sets.mean(axis=1, keepdims=True)
         directions[:, has_rows] = centred / np.linalg.norm(centred, axis=1, keepdims=True)
-        inside = (sets @ shares[has_rows] / shares[has_rows].sum())[:, None]
+        inside = (sets @ shares[has_rows])[:, None]
         deviations = np.sqrt(np.maximum(inside * (1 - inside), _MIN_VARIANCE))
         factors[:, has_rows] = (sets - inside) / deviations / FACTOR_SCALE
         return cls(directions, directions**2 @ shares, factors)
 
 
-def with_found(
-    schema: Schema, chosen: Interactions, tables: Floats, sigma: float, mean: Floats, total: float
-) -> Interactions:
+class Evidence(NamedTuple):
+    """What the sites released for a search, scaled to one pass over all the records."""
+
+    sizes: Floats
+    """The statistic `picked_sizes`."""
+    size_sigma: float
+    """The standard deviation of the noise in each of `sizes`."""
+    tables: Floats
+    """The statistic `pair_residuals`."""
+    table_sigma: float
+    """The standard deviation of the noise in each entry of `tables`."""
+    records: float
+    """The noisy number of records, or with weights the sum of their squares."""
+
+
+def with_found(schema: Schema, chosen: Interactions, evidence: Evidence) -> Interactions:
     """Return the interactions with the strongest contrasts in the residuals in the unused slots.
 
     Args:
         schema: The description of the table.
-        chosen: The interactions so far, whose columns and groups the tables are of.
-        tables: The noisy statistic `pair_residuals`, over all the records.
-        sigma: The standard deviation of the noise in each of its entries.
-        mean: The mean encoded row.
-        total: The noisy number of records, or with weights the sum of their squares.
+        chosen: The interactions so far, whose columns and groups the evidence is about.
+        evidence: The noisy sums.
     """
-    names, contrasts = list(schema.pairable), []
-    for column, groups in zip(chosen.columns, chosen.groups, strict=True):
-        shares = bin_shares(schema, names[column], mean)
-        contrasts.append(_Contrasts.of(np.bincount(groups[: len(shares)], shares, MAX_GROUPS)))
-    found = [
-        (strength, (first, second), own)
-        for (first, second), table in zip(column_pairs(schema), tables.swapaxes(0, 1), strict=True)
-        for strength, own in _pursuit(table, contrasts[first], contrasts[second], sigma, total)
-    ]
+    contrasts = [_Contrasts.of(sizes, evidence.size_sigma) for sizes in evidence.sizes]
+    tables = zip(column_pairs(schema), evidence.tables.swapaxes(0, 1), strict=True)
+    found = []
+    for (first, second), table in tables:
+        left, right = contrasts[first], contrasts[second]
+        if left and right:
+            pursuit = _pursuit(table, left, right, evidence.table_sigma, evidence.records)
+            found += [(strength, (first, second), own) for strength, own in pursuit]
     found.sort(key=lambda each: -each[0])
     pairs, factors = chosen.pairs.copy(), chosen.factors.copy()
     for slot, (_, pair, own) in zip(np.flatnonzero(~chosen.is_used), found, strict=False):

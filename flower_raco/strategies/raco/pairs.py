@@ -22,9 +22,16 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.interactions import CONSTANT_SHARE
 from flower_raco.strategies.raco.few_rounds import FewRoundRaCO
 from flower_raco.strategies.raco.geometry import WhitenedGeometry
-from flower_raco.strategies.raco.interaction_search import FACTOR_SCALE, picked_columns, with_found
+from flower_raco.strategies.raco.interaction_search import (
+    FACTOR_SCALE,
+    Evidence,
+    picked_columns,
+    with_found,
+)
 from flower_raco.strategies.raco.whitening import WhiteningEstimate, largest_noise
 
+_SEARCHED = "picked_sizes", "pair_residuals"
+"""The statistics in which interactions are sought."""
 _UNIT = FACTOR_SCALE**-2
 """The standard deviation of an interaction of two independent columns, as a site computes it."""
 _LENGTH = 0.85
@@ -51,10 +58,10 @@ class PairsRaCO(FewRoundRaCO):
     geometry: WhitenedGeometry
     choice: Floats = saved("choice")
     """The model's interactions, as `Interactions.flat`."""
-    residuals: Floats = saved("residuals")
-    """The sum of the noisy tables of residuals that have not yet been searched."""
-    tables: int = saved("tables", 0)
-    """The number of steps in `residuals`."""
+    gathered: Arrays = saved("gathered")
+    """The total of each of the `_SEARCHED` statistics, over the steps since the last search."""
+    gathered_steps: int = saved("gathered_steps", 0)
+    """The number of those steps."""
     is_whitened: Floats = saved("is_whitened")
     """For each interaction, 1 if its moments are known so that it can be trained, or else 0."""
 
@@ -62,7 +69,7 @@ class PairsRaCO(FewRoundRaCO):
         coefficients, interactions = split_parameters(self.plan.data, initial)
         super().prepare(coefficients)
         self.choice, self.is_whitened = interactions.flat, np.zeros(len(interactions.pairs))
-        self.residuals = np.zeros(self.plan.shape("pair_residuals"))
+        self.gathered = {}
 
     @property
     def interactions(self) -> Interactions:
@@ -80,10 +87,12 @@ class PairsRaCO(FewRoundRaCO):
         if release.role is Role.PRELIMINARY:
             return Broadcast()
         statistics, schema = self.plan.spans(release), self.plan.data
-        if "pair_residuals" in statistics and not (self.tables or self.interactions.is_used.any()):
+        if "pair_residuals" in statistics and not (
+            self.gathered or self.interactions.is_used.any()
+        ):
             picked = picked_columns(schema, self.interactions, self.parameters, self.geometry.mean)
             self.choice = picked.flat
-        if "interaction_moments" in statistics and self.tables:
+        if "interaction_moments" in statistics and self.gathered:
             self._search()
         broadcast = super().broadcast(release)
         return broadcast.replace(
@@ -101,7 +110,8 @@ class PairsRaCO(FewRoundRaCO):
         if release.role is Role.PRELIMINARY:
             self._whiten(np.zeros(len(self.is_whitened)), np.eye(len(self.is_whitened)), floor=1.0)
         if "pair_residuals" in sums:
-            self.residuals, self.tables = self.residuals + sums["pair_residuals"], self.tables + 1
+            self.gathered = {name: self.gathered.get(name, 0) + sums[name] for name in _SEARCHED}
+            self.gathered_steps += 1
         if "interaction_moments" in sums and self.interactions.is_used.any():
             self._adopt_moments(release, sums["interaction_moments"])
 
@@ -129,14 +139,14 @@ class PairsRaCO(FewRoundRaCO):
         """Add the interactions that the tables of residuals show, and clear the tables."""
         plan = self.plan
         release = next(r for r, _ in plan.releases if "pair_residuals" in plan.spans(r))
-        sampled = self.tables * release.sample_rate
-        sigma = plan.sigma(release, "pair_residuals") * self.tables**0.5 / sampled
-        tables, squared_weights = self.residuals / sampled, self.total * self.counts.unit
-        found = with_found(
-            plan.data, self.interactions, tables, sigma, self.geometry.mean, squared_weights
+        passes = self.gathered_steps * release.sample_rate
+        sizes, tables = (self.gathered[name] / passes for name in _SEARCHED)
+        of_sizes, of_tables = (
+            plan.sigma(release, name) * self.gathered_steps**0.5 / passes for name in _SEARCHED
         )
-        self.choice = found.flat
-        self.residuals, self.tables = np.zeros_like(self.residuals), 0
+        evidence = Evidence(sizes, of_sizes, tables, of_tables, self.total * self.counts.unit)
+        self.choice = with_found(plan.data, self.interactions, evidence).flat
+        self.gathered, self.gathered_steps = {}, 0
 
     def _adopt_moments(self, release: Release, sums: Floats) -> None:
         """Whiten the interactions by their noisy moments, and begin to train them."""

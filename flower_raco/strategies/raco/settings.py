@@ -50,7 +50,7 @@ _FREE_SHARES = {
 """The budget's shares for a job without constraints, whose counts only report the accuracy."""
 _MEANS_WITHOUT_WHITENING = 0.02
 """The feature means' share of the budget if they serve only to find unused one-hot features."""
-_INTERACTION_SHARES = {"pair_residuals": 0.33, "interaction_moments": 0.04}
+_INTERACTION_SHARES = {"picked_sizes": 0.02, "pair_residuals": 0.32, "interaction_moments": 0.04}
 """The parts of the gradients' budget that a `pairs` model spends on finding its interactions."""
 _SEARCH_START, _SEARCH_END = 0.24, 0.35
 """The shares of the steps after which a `pairs` model begins and ends its search.
@@ -121,8 +121,8 @@ class PairsSettings(FewRoundSettings):
         spare = {name: part * shares["gradient"] for name, part in _INTERACTION_SHARES.items()}
         shares["gradient"] -= sum(spare.values())
 
-        def steps(name: str, count: int, statistic: str | None = None) -> Stage:
-            more = {statistic: spare[statistic] * self.steps / count} if statistic else {}
+        def steps(name: str, count: int, *statistics: str) -> Stage:
+            more = {statistic: spare[statistic] * self.steps / count for statistic in statistics}
             release = with_shares(step, shares | more).model_copy(update={"name": name})
             return Stage(releases=(release,), count=count)
 
@@ -131,7 +131,7 @@ class PairsSettings(FewRoundSettings):
         return [
             first,
             steps("step", start),
-            steps("search_step", end - start, "pair_residuals"),
+            steps("search_step", end - start, "picked_sizes", "pair_residuals"),
             steps("whitening_step", 1, "interaction_moments"),
             steps("later_step", self.steps - end - 1),
             last,
