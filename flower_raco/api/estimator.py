@@ -208,11 +208,9 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         found = self._predicted(X, count).filter(regex="^reason_")
         names = getattr(self, "feature_names_in_", range(len(self.run_.job.data.features)))
         own = dict(zip(self.run_.job.data.features, names, strict=True))
-        return pd.DataFrame(
-            [[own.get(name) for name in row] for row in found.to_numpy()],
-            columns=found.columns,
-            dtype=object,
-        )
+        cells = [[own.get(name) for name in row] for row in found.to_numpy()]
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        return pd.DataFrame(cells, index, found.columns, dtype=object)
 
     @property
     def _class_indices(self) -> NDArray[Any]:

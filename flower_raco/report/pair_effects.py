@@ -83,7 +83,8 @@ def pairs_in(schema: Schema, interactions: Interactions) -> Iterator[Pair]:
             groups = interactions.groups[position, : counts[index]]
             by_bin = interactions.factors[slots, side][:, groups]
             sides.append(_side(names[index], schema.columns[names[index]], by_bin))
-        yield Pair(sides[0], sides[1], schema.interaction_slots.start + slots)
+        if all(side.labels for side in sides):
+            yield Pair(sides[0], sides[1], schema.interaction_slots.start + slots)
 
 
 class PairEffect(NamedTuple):

@@ -212,7 +212,7 @@ def test_a_warm_start_keeps_the_interactions_and_a_validation_measures_them():
     assert accuracy(updated) > accuracy(trained()) - 0.01
     low, high = raco.validate(job(), NEW, run=updated, seed=0).report["accuracy"]["interval"]
     assert low < accuracy(updated) < high < low + 0.05
-    with pytest.raises(raco.UserError, match=r"model\.interactions was 12 and is 60"):
+    with pytest.raises(raco.UserError, match=r"model\.interactions was 12 and is 100"):
         raco.fit(pairs_job(model={"kind": "pairs"}), ROWS, start=trained())
 
 

@@ -160,5 +160,15 @@ def test_the_classifier_gives_reasons_under_the_features_own_names():
     rows, bounds = table(4000), {"score": (-4, 4), "age": (18, 80)}
     model = RaCOClassifier(bounds=bounds, classes=["no", "yes"], random_state=0)
     model.fit(rows[["score", "age"]], rows["y"])
-    reasons = model.reasons(pd.DataFrame({"score": [3, -3, -3], "age": [70, 70, 20]}), 2)
+    reasons = model.reasons(pd.DataFrame({"score": [3, -3, -3], "age": [70, 70, 20]}, [9, 5, 7]), 2)
+    assert reasons.index.tolist() == [9, 5, 7]
     assert reasons.to_numpy().tolist() == [["score", "age"], ["age", None], [None, None]]
+
+
+def test_a_row_that_costs_decline_keeps_its_largest_reason_under_much_noise():
+    asked, rows = job().replace(costs={"false_negative": 10}), table(3000, 1)
+    found = fit(asked, table(400), seed=0)
+    declined = found.predict(rows, reasons=1).query("prediction == 'yes'")
+    found.report["feature_means_noise"] = 0.0
+    largest = found.predict(rows, reasons=1)["reason_1"][declined.index]
+    assert declined["reason_1"].tolist() == largest.tolist()

@@ -14,7 +14,7 @@ from flower_raco.core.spec.schema import MAX_INTERACTIONS, Schema
 
 MakeModel = Callable[..., Any]
 """A torch module, or a function of no arguments that returns one."""
-_DEFAULT_INTERACTIONS = 60
+_DEFAULT_INTERACTIONS = 100
 """Room for all the interactions that stand out from the noise in a table of 100,000 rows."""
 
 
@@ -57,7 +57,7 @@ class ModelChoice(Settings):
     hidden: Annotated[tuple[_Width, ...], Field(max_length=16)] | None = None
     """The widths of an MLP's hidden layers. The default is one layer of 64."""
     interactions: Annotated[Count, Field(le=MAX_INTERACTIONS)] | None = optional()
-    """The most interactions that training may add to a `pairs` model. The default is 60."""
+    """The most interactions that training may add to a `pairs` model. The default is 100."""
     factory: FunctionName | None = None
     """The name of a function that returns the user's own torch module."""
     micro_batch: Annotated[Count, Field(le=2**14)] | None = None

@@ -22,18 +22,20 @@ from flower_raco.core.models.interactions import (
 )
 from flower_raco.core.spec.schema import PIECES, Schema
 
-_RANGES = 4
-"""The number of groups, of about equal size, into which a column with an order is divided.
+_FEW_RANGES, _MANY_RANGES = 4, 6
+"""Into how many groups of about equal size a column with an order is cut, by the noise.
 
-With more, the noise in the smaller groups hides more interactions than the finer cuts reveal.
+Under much noise, smaller groups would hide more interactions than their finer cuts reveal.
 """
+_LOW_NOISE = 1e-3
+"""A search has `_MANY_RANGES` if the noise in a table's entry is below this share of the rows."""
 _MIN_SHARE = 0.012
 """The least share of the rows that a category or a special value needs for a group of its own."""
 _MANY_CATEGORIES = 2 * MAX_GROUPS
 """A column with more categories than this is put in the order of their effects, and cut up."""
 _MIN_Z = 2.1
 """How many standard deviations a contrast must be from 0. A false one costs less than a miss."""
-_EMPTY_SIGMAS = 3.0
+_EMPTY_SIGMAS = 3.5
 """A group takes part only if its size is this many standard deviations of the noise."""
 _MAX_PER_PAIR = 6
 """The most interactions that one search takes from one pair of columns."""
@@ -75,7 +77,7 @@ def _bin_effects(schema: Schema, name: str, coefficients: Floats) -> Floats:
 
 
 def picked_columns(
-    schema: Schema, unused: Interactions, coefficients: Floats, mean: Floats
+    schema: Schema, unused: Interactions, coefficients: Floats, mean: Floats, noise: float
 ) -> Interactions:
     """Return interactions, none of them in use, with the columns and the groups to search.
 
@@ -84,8 +86,10 @@ def picked_columns(
         unused: A model's interactions before any search.
         coefficients: The model's coefficients so far.
         mean: The mean encoded row.
+        noise: The standard deviation that the noise in an entry of the tables of residuals will
+            have, as a share of the number of records.
     """
-    names = list(schema.pairable)
+    names, ranges = list(schema.pairable), _MANY_RANGES if noise < _LOW_NOISE else _FEW_RANGES
     shares = [_bin_shares(schema, name, mean) for name in names]
     effects = [_bin_effects(schema, name, coefficients) for name in names]
     effects = [own - (own @ share)[:, None] for own, share in zip(effects, shares, strict=True)]
@@ -95,16 +99,17 @@ def picked_columns(
     for own, column in zip(groups, columns, strict=True):
         share, effect = shares[column], effects[column]
         if schema.columns[names[column]].categories:
-            own[: len(share)] = _groups_of_categories(share, effect[(effect**2 @ share).argmax()])
+            strongest = effect[(effect**2 @ share).argmax()]
+            own[: len(share)] = _groups_of_categories(share, strongest, ranges)
         else:
-            own[: len(share)] = _groups_of_numbers(share)
+            own[: len(share)] = _groups_of_numbers(share, ranges)
     return replace(unused, columns=columns, groups=groups)
 
 
-def _equal_parts(shares: Floats) -> Ints:
-    """Return the group of each bin, if they are cut in order into `_RANGES` of about equal size."""
+def _equal_parts(shares: Floats, count: int) -> Ints:
+    """Return the group of each bin, if they are cut in order into `count` of about equal size."""
     middles = (np.cumsum(shares) - shares / 2) / max(shares.sum(), 1e-30)
-    parts = np.minimum(middles * _RANGES, _RANGES - 1).astype(np.int64)
+    parts = np.minimum(middles * count, count - 1).astype(np.int64)
     return np.unique(parts, return_inverse=True)[1]
 
 
@@ -114,20 +119,20 @@ def _most_common(shares: Floats, count: int) -> Ints:
     return largest[shares[largest] > _MIN_SHARE]
 
 
-def _groups_of_numbers(shares: Floats) -> Ints:
-    """Return the group of each bin of a number: ranges, then blanks and special values."""
-    ranges, special = _equal_parts(shares[:NUMBER_BINS]), shares[NUMBER_BINS:]
-    common = np.sort(_most_common(special, MAX_GROUPS - _RANGES - 1))
+def _groups_of_numbers(shares: Floats, count: int) -> Ints:
+    """Return the group of each bin of a number: `count` ranges, then blanks and special values."""
+    ranges, special = _equal_parts(shares[:NUMBER_BINS], count), shares[NUMBER_BINS:]
+    common = np.sort(_most_common(special, MAX_GROUPS - count - 1))
     groups = np.full(len(special), len(common))
     groups[common] = np.arange(len(common))
     return np.concatenate([ranges, ranges[-1] + 1 + groups])
 
 
-def _groups_of_categories(shares: Floats, effects: Floats) -> Ints:
+def _groups_of_categories(shares: Floats, effects: Floats, ranges: int) -> Ints:
     """Return the group of each category. The groups are in the order of their effects."""
     if len(shares) > _MANY_CATEGORIES:
         order, groups = np.argsort(effects, kind="stable"), np.zeros(len(shares), np.int64)
-        groups[order] = _equal_parts(shares[order])
+        groups[order] = _equal_parts(shares[order], ranges)
         return groups
     common = _most_common(shares, MAX_GROUPS - 1)
     groups = np.full(len(shares), len(common))
@@ -189,7 +194,8 @@ def with_found(schema: Schema, chosen: Interactions, evidence: Evidence) -> Inte
         chosen: The interactions so far, whose columns and groups the evidence is about.
         evidence: The noisy sums.
     """
-    contrasts = [_Contrasts.of(sizes, evidence.size_sigma) for sizes in evidence.sizes]
+    has_bins = np.arange(MAX_GROUPS) <= chosen.groups.max(axis=1, keepdims=True)
+    contrasts = [_Contrasts.of(own, evidence.size_sigma) for own in has_bins * evidence.sizes]
     tables = zip(column_pairs(schema), evidence.tables.swapaxes(0, 1), strict=True)
     found = []
     for (first, second), table in tables:

@@ -86,12 +86,11 @@ class PairsRaCO(FewRoundRaCO):
     def broadcast(self, release: Release) -> Broadcast:
         if release.role is Role.PRELIMINARY:
             return Broadcast()
-        statistics, schema = self.plan.spans(release), self.plan.data
+        statistics = self.plan.spans(release)
         if "pair_residuals" in statistics and not (
             self.gathered or self.interactions.is_used.any()
         ):
-            picked = picked_columns(schema, self.interactions, self.parameters, self.geometry.mean)
-            self.choice = picked.flat
+            self._pick_columns(release)
         if "interaction_moments" in statistics and self.gathered:
             self._search()
         broadcast = super().broadcast(release)
@@ -134,6 +133,15 @@ class PairsRaCO(FewRoundRaCO):
     def _interaction_norm(self) -> float:
         """The norm to which a row's interactions are clipped for their moments."""
         return float(_UNIT * np.sqrt(_SQUARED_NORM * max(self.interactions.is_used.sum(), 1)))
+
+    def _pick_columns(self, release: Release) -> None:
+        """Choose the columns and the groups that the steps of `release` are to sum over."""
+        plan, mean = self.plan, self.geometry.mean
+        sigma = plan.sigma(release, "pair_residuals") / plan.count_of(release) ** 0.5
+        noise = sigma / (release.sample_rate * self.total)
+        self.choice = picked_columns(
+            plan.data, self.interactions, self.parameters, mean, noise
+        ).flat
 
     def _search(self) -> None:
         """Add the interactions that the tables of residuals show, and clear the tables."""
