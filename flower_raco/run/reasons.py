@@ -136,7 +136,7 @@ def reasons_for(
         inputs: The encoded rows.
         parameters: The model's parameters.
         report: The run's report, which has the features' means.
-        predicted: The index of each row's predicted class. In a regression it is 0.
+        predicted: The index of each row's predicted class. A regression ignores it.
         count: The number of reasons.
     """
     model, means = linear_model(schema), np.array(report.feature_means)
@@ -154,6 +154,8 @@ def reasons_for(
     is_clear = amounts > _MEAN_SIGMAS * report.feature_means_noise * np.transpose(lengths)[outputs]
     # A row keeps its largest contribution if it scores above the average, or is predicted as the
     # class that its reasons are for.
-    is_high = (amounts.sum(axis=1) > 0) | (predicted > 0) | (len(weights) > 1)
+    is_high = amounts.sum(axis=1) > 0
+    if schema.classes:
+        is_high |= (predicted > 0) | (len(weights) > 1)
     is_clear[np.arange(len(amounts)), amounts.argmax(axis=1)] |= is_high
     return top_reasons(is_clear * amounts - least, list(schema.features), count)

@@ -172,3 +172,12 @@ def test_a_row_that_costs_decline_keeps_its_largest_reason_under_much_noise():
     found.report["feature_means_noise"] = 0.0
     largest = found.predict(rows, reasons=1)["reason_1"][declined.index]
     assert declined["reason_1"].tolist() == largest.tolist()
+
+
+def test_a_constant_column_is_no_reason_in_a_regression_of_positive_amounts():
+    rows = table(4000).assign(same=1, y=lambda found: 50 + 5 * found["score"])
+    columns = {"score": COLUMNS["score"], "same": {"min": 0, "max": 10}}
+    asked = job(data={"classes": [], "range": [20, 80], "columns": columns})
+    for seed in range(4):
+        reasons = fit(asked, rows, seed=seed).predict(rows.query("score < 0"), reasons=1)
+        assert reasons["reason_1"].isna().all()

@@ -163,7 +163,7 @@ class Interactions:
     @property
     def is_used(self) -> NDArray[np.bool_]:
         """Which interactions are in use."""
-        return np.asarray(self.factors.any(axis=2).all(axis=1))
+        return np.asarray(np.all(self.factors.any(axis=2), axis=1))
 
     def groups_of(self, bins: DeviceArray, place: Place = np.asarray) -> DeviceArray:
         """Return each row's group in each picked column, as (picked columns, rows).
