@@ -238,7 +238,7 @@ def test_serving_sites_find_the_interaction_though_one_drops_out(tmp_path):
     approve(paths, asked)
     grid = DeployedGrid(paths, app=Serving())
     grid.meddle = lambda at, sent, deliver: (
-        None if at == 2 and len(grid.traffic) > 26 else deliver(sent)
+        None if at == 2 and len(grid.traffic) > 23 else deliver(sent)
     )
     run = raco.RaCO.from_job(asked).start(grid, timeout=1)
     assert [(each["site"], each["release"]) for each in run.report["left"]] == [
