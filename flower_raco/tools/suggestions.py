@@ -35,7 +35,7 @@ The default strategy keeps a curve straight where it would only fit noise, so it
 _PAIRS_MULTIPLE, _MIN_PAIRS_ROWS = 3, 10_000
 """A classifier has pairs from this multiple of `rows_for_additive_model`, given this many rows.
 
-With fewer, the interactions that can be found do not repay the budget that the search takes.
+With fewer, or with a rare class, the interactions do not repay the budget that their search takes.
 """
 
 
@@ -70,7 +70,8 @@ def fit_to_budget(result: Draft, parsed: ParsedTable) -> None:
     has_numbers = any(isinstance(column, NumberColumn) for column in job.data.features.values())
     least = rows_for_additive_model(job, sites=1)
     may_be_early = schema.classes and people >= _MIN_ADDITIVE_ROWS
-    if people >= max(_PAIRS_MULTIPLE * least, _MIN_PAIRS_ROWS) and _allows_pairs(job):
+    carries_pairs = people >= max(_PAIRS_MULTIPLE * least, _MIN_PAIRS_ROWS)
+    if carries_pairs and rarest >= _RARE_LABEL and _allows_pairs(job):
         result.model = {"kind": "pairs"}
     elif has_numbers and people >= least * (_ADDITIVE_SHARE if may_be_early else 1):
         result.model = {"kind": "additive"}

@@ -57,3 +57,9 @@ def test_init_drafts_the_additive_model_if_there_are_enough_rows(cli, rows, drop
     table(rows).drop(columns=dropped).to_csv("a.csv", index=False)
     draft = tomllib.loads(cli("init", "a.csv", "--label", "y", "--group", "sex").out)
     assert draft.get("model", {}).get("kind") == kind
+
+
+def test_init_drafts_no_pairs_for_a_rare_outcome(cli):
+    rows = table(10_000)
+    rows.assign(y=rows["y"].where(rows.index % 4 == 0, "no")).to_csv("a.csv", index=False)
+    assert tomllib.loads(cli("init", "a.csv", "--label", "y").out)["model"]["kind"] == "additive"
