@@ -234,7 +234,9 @@ class PrivateStrategy(Coordinator[RunResult]):
         def on_progress(done: int, rounds: int) -> None:
             if progress:
                 progress(done, rounds)
-            metrics = evaluate_fn(done, self._latest_arrays) if evaluate_fn else None
+            if not evaluate_fn:
+                return
+            metrics = evaluate_fn(done, self._latest_arrays or self._arrays())
             if metrics is not None:
                 evaluations[done] = metrics
 

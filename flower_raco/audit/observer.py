@@ -12,7 +12,7 @@ import numpy as np
 
 from flower_raco.audit.canary import in_split_of
 from flower_raco.coordinator.rounds import noisy_total, real_values
-from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.base.arrays import Body, Floats, Ints
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.plan import Plan, Release, Stage
 from flower_raco.core.privacy.randomness import Randomness
@@ -42,7 +42,7 @@ class _Watched(Site):
     def like(cls, site: Site) -> "_Watched":
         return cls(**{f.name: getattr(site, f.name) for f in fields(site) if f.init})
 
-    def _masked_reply(self, noisy_sums: Ints, *rest: Any) -> bytes:
+    def _masked_reply(self, noisy_sums: Ints, *rest: Any) -> Body:
         self.noisy_sums = noisy_sums
         return super()._masked_reply(noisy_sums, *rest)
 
@@ -166,7 +166,7 @@ class Observer:
 
 
 def _view(
-    plan: Plan, release: Release, sites: list[_Watched], replies: dict[str, bytes], total: Floats
+    plan: Plan, release: Release, sites: list[_Watched], replies: dict[str, Body], total: Floats
 ) -> View:
     """Return all that the adversary can learn of the first site under the plan's trust mode."""
 

@@ -19,6 +19,7 @@ from flower_raco.coordinator.rounds import Rounds, noisy_total
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.coordinator.sites import Sites, count_nodes
 from flower_raco.coordinator.waiting import Stalled, Waiting
+from flower_raco.core.base.arrays import Body
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.randomness import Randomness
@@ -117,6 +118,12 @@ class Coordinator(Strategy, Generic[Found]):
         """Return the current model, for Flower's hooks. It is empty unless a model is trained."""
         return ArrayRecord()
 
+    def _arrays_for_hooks(self) -> ArrayRecord:
+        """Return the model if a subclass's own hook would see it. A large one is slow to copy."""
+        hooks = "configure_train", "aggregate_train"
+        is_seen = any(getattr(type(self), hook) is not getattr(Coordinator, hook) for hook in hooks)
+        return self._arrays() if is_seen else ArrayRecord()
+
     @cached_property
     def _model(self) -> Model:
         return self.job.model.build(self.job.data)
@@ -165,7 +172,7 @@ class Coordinator(Strategy, Generic[Found]):
         rounds.seeded |= seed is not None
         self.summary()
         schedule = rounds.schedule
-        self._latest_arrays = self._arrays()
+        self._latest_arrays = self._arrays_for_hooks()
         while True:
             if folder:
                 rounds.save(folder.checkpoint)
@@ -180,7 +187,8 @@ class Coordinator(Strategy, Generic[Found]):
             except Stalled as stalled:
                 rounds.give_up(stalled.sites)
             else:
-                self._latest_arrays = self.aggregate_train(number, replies)[0] or self._arrays()
+                arrays, _ = self.aggregate_train(number, replies)
+                self._latest_arrays = arrays or self._arrays_for_hooks()
         outcome = self._outcome()
         if folder:
             outcome.save(folder)
@@ -210,7 +218,8 @@ class Coordinator(Strategy, Generic[Found]):
             replies: One reply from each remaining site, in the run's fixed order of sites.
 
         Returns:
-            The updated model, and None in place of Flower's metrics.
+            The updated model, and None in place of Flower's metrics. The model is left out unless a
+            subclass overrides this method or `configure_train`, since nothing else would see it.
 
         Raises:
             UserError: If a reply has the wrong length, or the sum is too large to come from honest
@@ -221,7 +230,7 @@ class Coordinator(Strategy, Generic[Found]):
         randomness = Randomness.for_use(self._seed, "server", server_round)
         total = noisy_total(bodies, schedule.plan, schedule.release, randomness)
         self._rounds.advance(split_parts(total, schedule.plan, schedule.release))
-        return self._arrays(), None
+        return self._arrays_for_hooks(), None
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -292,7 +301,7 @@ class Coordinator(Strategy, Generic[Found]):
         return rounds
 
 
-def _body(reply: Message) -> bytes:
+def _body(reply: Message) -> Body:
     """Return a reply's payload, or empty bytes if it is malformed, which `noisy_total` refuses."""
     try:
         return Envelope.from_content(reply.content).body

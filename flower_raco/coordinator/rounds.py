@@ -11,7 +11,8 @@ from flower_raco.coordinator.checkpoint import RunManifest, write_checkpoint
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.coordinator.waiting import SiteError
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Arrays, Floats, Ints, Mask
+from flower_raco.core.base.arrays import Arrays, Body, Floats, Ints, Mask
+from flower_raco.core.base.blocks import in_blocks, is_within
 from flower_raco.core.privacy import noise
 from flower_raco.core.privacy.noise import MAX_WIDENING
 from flower_raco.core.privacy.plan import Plan, Release
@@ -24,7 +25,7 @@ _MAX_DEVIATIONS = 100
 
 
 def noisy_total(
-    replies: Mapping[str, bytes], plan: Plan, release: Release, randomness: Randomness
+    replies: Mapping[str, Body], plan: Plan, release: Release, randomness: Randomness
 ) -> Floats:
     """Add up the sites' replies, which cancels any random masks of secure aggregation.
 
@@ -43,18 +44,35 @@ def noisy_total(
     Raises:
         SiteError: If a reply has the wrong length, or the total is too large to be honest.
     """
-    total = np.zeros(plan.length(release), np.int64)
+    length = plan.length(release)
     for site, body in replies.items():
-        if len(body) != total.nbytes:
+        if len(body) != 8 * length:
             raise SiteError(f"site {site!r} sent a reply whose length does not fit the plan")
-        total += np.frombuffer(body, "<i8")
+    total = _wrapping_sum([np.frombuffer(body, "<i8") for body in replies.values()])
     values = real_values(total, plan, release, plan.share_among(len(replies)))
-    if np.abs(values).max() > _largest_total(plan, release, len(replies)):
+    largest = _largest_total(plan, release, len(replies))
+    if not is_within(values, -largest, largest):
         raise SiteError(f"the replies to a {release.name} do not add up to a possible total")
     if not plan.server_share:
         return values
     noised = noise.add_noise(total, plan, release, plan.server_share, randomness)
     return real_values(noised, plan, release, plan.server_share)
+
+
+def _wrapping_sum(vectors: Sequence[Ints]) -> Ints:
+    """Return the sum of one or more vectors, modulo 2**64. A lone vector is not copied."""
+    first, *others = vectors
+    if not others:
+        return first
+    total = np.empty_like(first)
+
+    def fill(block: slice) -> None:
+        total[block] = first[block]
+        for vector in others:
+            total[block] += vector[block]
+
+    in_blocks(fill, len(total))
+    return total
 
 
 def real_values(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats:
@@ -67,9 +85,14 @@ def real_values(ticks: Ints, plan: Plan, release: Release, share: float) -> Floa
         release: The statistics that the values are for, with their noise.
         share: The share of the noise that each party added, which sets the granularity.
     """
-    values = ticks.astype(np.float64)
-    for span, _, granularity in plan.noise(release).parts(share):
-        values[span] *= granularity
+    values, parts = np.empty(len(ticks)), plan.noise(release).parts(share)
+
+    def fill(block: slice) -> None:
+        for span, _, granularity in parts:
+            overlap = slice(max(span.start, block.start), min(span.stop, block.stop))
+            np.multiply(ticks[overlap], granularity, out=values[overlap])
+
+    in_blocks(fill, len(values))
     return values
 
 
@@ -149,9 +172,9 @@ class Rounds(Stateful):
                 left=tuple(schedule.left),
             )
             body = self.analysis.broadcast(schedule.release)
-            texts = {"header": header.to_bytes(), "body": body.to_bytes()}
+            texts: dict[str, Body] = {"header": header.to_bytes(), "body": body.to_body()}
             self._pending = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
-        return Envelope(self._pending["header"].tobytes(), self._pending["body"].tobytes())
+        return Envelope(self._pending["header"].tobytes(), self._pending["body"].data)
 
     def advance(self, sums: Sums) -> None:
         """Finish the current round, and pass its result to the training run or query.

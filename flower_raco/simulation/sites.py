@@ -13,9 +13,10 @@ from typing import Self
 
 import numpy as np
 
+from flower_raco.core.base.arrays import Body
 from flower_raco.core.base.files import SECRET_BYTES, read_or_create_secret
 from flower_raco.core.models.model import Model
-from flower_raco.core.privacy.ledger import Ledger
+from flower_raco.core.privacy.ledger import Ledger, RoundRequest
 from flower_raco.core.privacy.masks import MaskKey
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.randomness import Randomness
@@ -148,7 +149,7 @@ class Simulator:
         no new noise.
         """
         if self.folder is None:
-            return SharedLedger(None)
+            return MemoryLedger()
         path = self._path("ledger.sqlite")
         return SharedLedger(path) if path.exists() else SharedLedger.create(path, None)
 
@@ -249,3 +250,23 @@ class SharedLedger(Ledger):
 
     def _require_same_site(self, training: str, site: str) -> None:
         """Skip the base class's check that only one site records a given run in this ledger."""
+
+
+class MemoryLedger(SharedLedger):
+    """A shared ledger for a run without a folder. It keeps the replies beside its database.
+
+    SQLite would copy a network's reply several times, only to keep it in the same memory.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._replies: dict[tuple[str, str], Body] = {}
+
+    def repeat(self, turn: RoundRequest) -> Body | None:
+        return None if super().repeat(turn) is None else self._replies[turn.training, turn.site]
+
+    def record(self, turn: RoundRequest, reply: Body) -> Body:
+        if self.repeat(turn) is None:
+            super().record(turn, b"")
+            self._replies[turn.training, turn.site] = reply
+        return self._replies[turn.training, turn.site]

@@ -13,8 +13,8 @@ from typing import Literal
 import numpy as np
 
 from flower_raco.analysis import Sums, saved
-from flower_raco.budget import evaluation_noise
 from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.blocks import elementwise
 from flower_raco.core.privacy.plan import Release, Role, Stage
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, Hyperparameter, SampleRate, Steps, released_total
@@ -82,9 +82,10 @@ class AdaptiveDescent(ClippedDescent):
         self.unused.observe(sums["gradient"], self.plan.sigma(release, "gradient"))
         batch_size = release.sample_rate * self.total
         by_class = self.plan.strata.partitions[0].confusion(self.sizes[:, None])[:, 0]
-        least = max(evaluation_noise(self.plan)[1], 1e-3)  # Noise can hide a whole class.
+        least = max(self.evaluation_noise[1], 1e-3)  # Noise can hide a whole class.
         total_weight = batch_size * self._costs.mean_weight(by_class.clip(min=least))
-        self.optimizer.move(self.optimizer.direction(sums["gradient"] / total_weight))
+        gradient = elementwise(lambda total: total / total_weight, sums["gradient"])
+        self.optimizer.move(self.optimizer.direction(gradient))
         weight = max(2 / (self.optimizer.steps + 1), SMOOTHING)
         self.smoothed += weight * (sums["histogram"] / release.sample_rate - self.smoothed)
         mass = self.smoothed + self.sizes[:, None] / self.smoothed.shape[1]

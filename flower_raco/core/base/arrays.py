@@ -16,6 +16,8 @@ Mask = NDArray[np.bool_]
 Arrays = dict[str, NDArray[Any]]
 DeviceArray = Any
 """A NumPy array, or a torch tensor on whichever device does the computing."""
+Body = bytes | memoryview
+"""The bytes of a message. A long one stays in a NumPy array, which is far faster to allocate."""
 
 _ROWS_AT_ONCE = 256
 """The number of rows that `digest_of` converts at a time: 100 MB at the most features."""

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field
 
+from flower_raco.core.base.arrays import Body
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import FORMAT_VERSION, Positive, Settings, require_format
 from flower_raco.core.privacy import accounting, noise
@@ -297,7 +298,7 @@ class Ledger:
         row = self._enrolled("roster", training, site)
         return row is not None and row[0] is not None
 
-    def repeat(self, turn: RoundRequest) -> bytes | None:
+    def repeat(self, turn: RoundRequest) -> Body | None:
         """Look up the stored reply to a request, and check that the request is allowed.
 
         No round is answered for two different requests, and none after a later round.
@@ -312,16 +313,19 @@ class Ledger:
             Refusal: If the enrolment has expired, the round was used for another request or has
                 passed, or it is out of order.
         """
-        row = self._enrolled("nonce, round, request, reply", turn.training, turn.site)
+        # One query reads all of this. It loads the reply, which may be long, only for a repeat.
+        reply = f"CASE round WHEN {turn.number:d} THEN reply END"
+        columns = f"nonce, round, request, typeof(reply) != 'null', {reply}"
+        row = self._enrolled(columns, turn.training, turn.site)
         # If the enrolment had expired and been made again, a cheaper plan could pay for this reply.
         if row is None or row[0] != turn.nonce:
             raise Refusal(Code.NOT_ENROLLED, f"the enrolment in {turn.training} has expired")
-        _, latest, latest_request, stored = row
+        _, latest, latest_request, is_answered, stored = row
         if turn.number == latest and turn.request == latest_request:
             return None if stored is None else bytes(stored)
         if turn.number <= latest:
             raise Refusal(Code.SPENT, f"round {turn.number} is already used, or has passed")
-        if not turn.may_skip and (turn.number != latest + 1 or (latest and stored is None)):
+        if not turn.may_skip and (turn.number != latest + 1 or (latest and not is_answered)):
             raise Refusal(Code.UNPLANNED, f"round {turn.number} was asked for after round {latest}")
         return None
 
@@ -352,7 +356,7 @@ class Ledger:
                 (turn.roster, turn.number, turn.request, turn.training, turn.site),
             )
 
-    def record(self, turn: RoundRequest, reply: bytes) -> bytes:
+    def record(self, turn: RoundRequest, reply: Body) -> Body:
         """Store the reply to a round that has begun.
 
         Args:

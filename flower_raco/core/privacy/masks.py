@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from flower_raco.core.base.arrays import Ints
+from flower_raco.core.base.blocks import in_blocks
 from flower_raco.core.privacy.randomness import Randomness
 
 
@@ -49,10 +50,23 @@ class MaskKey:
             context: The bytes that identify the round. Two sites' masks cancel only if both sites
                 use the same context.
         """
-        for peer in peers:
-            pair = "".join(sorted([self.public, peer])).encode()
-            derive = HKDF(SHA256(), 32, salt=None, info=b"flower-raco mask 1" + pair + context)
-            stream = Randomness(derive.derive(self.shared_with(peer))).words(len(words))
-            mask = stream.view(np.int64)  # Integer arrays wrap around on overflow.
-            words = words + mask if self.public < peer else words - mask
-        return words
+        keys = [(self._stream_key(peer, context), self.public < peer) for peer in peers]
+        if not keys:
+            return words
+        masked = np.empty_like(words)
+
+        def fill(block: slice) -> None:
+            total = masked[block]
+            total[:] = words[block]
+            for key, adds in keys:
+                mask = Randomness(key, block.start).words(len(total)).view(np.int64)
+                (np.add if adds else np.subtract)(total, mask, out=total)  # Overflow wraps around.
+
+        in_blocks(fill, len(words))
+        return masked
+
+    def _stream_key(self, peer: str, context: bytes) -> bytes:
+        """Return the key of the stream that this site shares with a peer in one round."""
+        pair = "".join(sorted([self.public, peer])).encode()
+        derive = HKDF(SHA256(), 32, salt=None, info=b"flower-raco mask 1" + pair + context)
+        return derive.derive(self.shared_with(peer))

@@ -14,13 +14,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from importlib import import_module
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.base.blocks import BLOCK, in_blocks
 from flower_raco.core.privacy.randomness import ROUGHNESS, TAIL, Randomness
 
 MAX_NOISE_MULTIPLIER = 1e9
@@ -33,8 +33,6 @@ GAUSSIAN_RESOLUTION = 16
 Rounding then adds 0.03% to the variance. `Gaussian` explains why it also hides the low bits.
 """
 
-_DRAWS_AT_ONCE = 2**17
-"""How many normal draws are made at a time, so that they stay in the processor's cache."""
 _LAPLACE_RESOLUTION = 2**12
 """The least ratio of Laplace noise's scale to the granularity. Rounding then costs about 0.01%."""
 _WISHART_RESOLUTION = 32 * GAUSSIAN_RESOLUTION
@@ -89,8 +87,6 @@ class Mechanism(ABC):
     """The smallest share of the variance that a party adds, if it adds any."""
     delta: float
     """The plan's delta."""
-    uses_torch: bool
-    """Whether the model has loaded torch, with which normal draws are faster."""
 
     @abstractmethod
     def std(self, scale: float, share: float) -> float:
@@ -180,17 +176,19 @@ class Gaussian(Mechanism):
         return 1 / remaining if remaining > 0 else math.inf
 
     def noised(self, sums: Ints, share: float, randomness: Randomness) -> Ints:
-        xp = import_module("torch") if self.uses_torch else np
         widening, parts = self.widening_factor(), self.parts(share)
-        reply = np.zeros(len(sums), np.int64)
-        for start in range(0, len(sums), _DRAWS_AT_ONCE):
-            chunk = slice(start, start + _DRAWS_AT_ONCE)
-            draws = randomness.normal(len(sums[chunk]), xp)
+        draws, reply = randomness.normal_blocks(len(sums)), np.zeros(len(sums), np.int64)
+
+        def fill(block: slice) -> None:
+            drawn = draws[block.start // BLOCK]()
             for span, scale, granularity in parts:
-                overlap = slice(max(span.start - start, 0), max(span.stop - start, 0))
-                noise = draws[overlap]
-                noise *= widening * self.std(scale, share) / granularity
-                reply[chunk][overlap] = add_and_round(sums[chunk][overlap], noise, granularity)
+                overlap = slice(max(span.start - block.start, 0), max(span.stop - block.start, 0))
+                noise = drawn[overlap]
+                if len(noise):
+                    noise *= widening * self.std(scale, share) / granularity
+                    reply[block][overlap] = add_and_round(sums[block][overlap], noise, granularity)
+
+        in_blocks(fill, len(sums))
         return reply
 
 

@@ -1,10 +1,14 @@
 """The one function that adds noise to a release, and the check that a plan's noise can be drawn."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from flower_raco.core.base.arrays import Ints
+from flower_raco.core.base.blocks import threads
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.privacy.mechanisms import MAX_GRANULARITY
+from flower_raco.core.privacy.mechanisms import MAX_GRANULARITY, Gaussian
 from flower_raco.core.privacy.plan import Plan, Release
-from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.privacy.randomness import LONG_DRAW, DrawnAhead, Randomness
 
 MAX_WIDENING = 2
 """The largest factor by which noise may be widened to pay for the sampler's rounding errors."""
@@ -32,6 +36,38 @@ def add_noise(
     if not (share and release.noise_multiplier):
         return sums
     return plan.noise(release).noised(sums, share, randomness)
+
+
+@contextmanager
+def noise_stream(
+    plan: Plan, release: Release, share: float, randomness: Randomness, *, ahead: bool
+) -> Iterator[Randomness]:
+    """Provide the stream to pass to `add_noise`, once the block has computed a round's sums.
+
+    The draws depend on no record, and neither does the time that they take. Any that the block has
+    not used are discarded with it, so no draw can reach another round.
+
+    Args:
+        plan: The plan, which sets the noise.
+        release: The plan's entry for this round's sums.
+        share: The share of the noise's variance that will be added, from 0 to 1.
+        randomness: The round's secret stream, from which the block may draw its sample.
+        ahead: Whether to draw a long Gaussian noise in other threads while the block runs. That
+            changes no draw. It saves time only if the block leaves the processor's cores idle.
+
+    Yields:
+        A stream that is independent of whatever else the block draws from `randomness`.
+    """
+    count = plan.length(release)
+    if count <= LONG_DRAW or release.noise is not Gaussian:
+        yield randomness
+        return
+    key = randomness.words(4).tobytes()
+    if ahead and share and release.noise_multiplier:
+        with threads() as pool:
+            yield DrawnAhead(key, count, pool)
+    else:
+        yield Randomness(key)
 
 
 def require_drawable(plan: Plan) -> None:

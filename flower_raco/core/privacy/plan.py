@@ -459,7 +459,6 @@ class Plan(Settings):
             sites=self.sites,
             least_share=self.site_share or self.server_share,
             delta=self.delta,
-            uses_torch=self.family.uses_torch,
         )
 
     def share_among(self, sites: int) -> float:

@@ -17,20 +17,20 @@ To either, a site may instead answer `Declined`, which holds a fixed code and no
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Annotated, Any, Literal, Self
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import Field, TypeAdapter, model_validator
-from safetensors import SafetensorError
 
-from flower_raco.core.base.arrays import unpack
+from flower_raco.core.base.arrays import Body
+from flower_raco.core.base.blocks import is_within, joined
 from flower_raco.core.base.errors import listing
 from flower_raco.core.base.settings import Count, Number, Settings, optional
 from flower_raco.core.privacy.plan import MAX_SITES, Plan, PlanAsText, SiteName
 from flower_raco.core.privacy.refusal import Code, Refusal
-from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.core.statistics.broadcast import LARGEST, Broadcast, arrays_in
 from flower_raco.core.statistics.registry import STATISTICS
 
 ENROL, RELEASE = "query.enrol", "train"
@@ -62,7 +62,7 @@ class Header(Settings):
         return self.model_dump_json().encode()
 
     @classmethod
-    def from_bytes(cls, text: bytes) -> Self:
+    def from_bytes(cls, text: Body) -> Self:
         """Return the header that was received, once it has been validated.
 
         Args:
@@ -72,7 +72,7 @@ class Header(Settings):
             Refusal: If `text` is not a valid header of this class.
         """
         try:
-            return cls.model_validate_json(text)
+            return cls.model_validate_json(bytes(text))
         except ValueError as error:
             raise Refusal(Code.MALFORMED, f"a malformed {cls.__name__}: {error}") from None
 
@@ -231,7 +231,7 @@ class Round(Header):
         return hashlib.sha256(_ROSTER.dump_json(self.roster)).digest()
 
 
-def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
+def read_broadcast(body: Body, plan: Plan) -> Broadcast:
     """Parse and check a broadcast: the arrays that the coordinator sends with a round's request.
 
     Shapes or numbers that could let one record move a sum by more than its sensitivity are refused.
@@ -257,17 +257,17 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
         "basis": (plan.data.width,) * 2 if plan.family.has_coefficients else None,
     }
     try:
-        arrays = unpack(body)
-    except (SafetensorError, ValueError, TypeError, KeyError) as error:
+        arrays = arrays_in(body)
+    except ValueError as error:
         raise Refusal(Code.MALFORMED, f"a malformed broadcast: {error}") from None
     if not plan.network:  # This is safe: the coordinator could have sent the zeros.
         arrays.setdefault("parameters", np.zeros(plan.dimensions.parameters))
     for name in {"parameters", *scalars, *arrays}:
         array = arrays.get(name)
-        if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:
+        if array is None or array.shape != shapes.get(name):
             raise Refusal(Code.MALFORMED, f"the coordinator's array {name!r} does not fit the plan")
         least = 1 / LARGEST if name in positive else -LARGEST
-        if not least <= array.min() <= array.max() <= LARGEST:  # A NaN fails this too.
+        if not is_within(array, least, LARGEST):  # A NaN fails this too.
             raise Refusal(Code.MALFORMED, f"the coordinator's array {name!r} is out of range")
     values: dict[str, Any] = {name: a if a.ndim else float(a) for name, a in arrays.items()}
     return Broadcast(**values)
@@ -279,25 +279,36 @@ class Envelope:
 
     header: bytes = b""
     """The JSON of a `Header`. It is empty in the reply to a round."""
-    body: bytes = b""
+    body: Body = b""
     """A round's inputs (the broadcast), a site's `Terms`, or a site's masked noisy sums."""
+    _latest: ClassVar[tuple[list[bytes], "Envelope"] | None] = None
+    """The latest header and pieces that `from_content` was given, and its result for them.
+
+    The simulated sites of one process are sent the same request, and so join and hash it only once.
+    """
 
     @cached_property
     def digest(self) -> bytes:
         """A SHA-256 of the header and the body, which identifies a request to the last byte."""
-        return _digest(self.header, self.body)
+        parts = hashlib.sha256(self.header).digest() + hashlib.sha256(self.body).digest()
+        return hashlib.sha256(parts).digest()
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        """The body in one or more pieces, which the messages to all sites share."""
+        starts = range(0, len(self.body) or 1, PIECE_BYTES)
+        return [bytes(self.body[start : start + PIECE_BYTES]) for start in starts]
 
     def to_content(self) -> RecordDict:
         """Return the content of a Flower message, with the body in pieces of `PIECE_BYTES`."""
-        first = ConfigRecord({"header": self.header, "body": self.body[:PIECE_BYTES]})
-        content = RecordDict({_RECORD: first})
-        for number, start in enumerate(range(PIECE_BYTES, len(self.body), PIECE_BYTES), 1):
-            piece = self.body[start : start + PIECE_BYTES]
+        first, *later = self._pieces
+        content = RecordDict({_RECORD: ConfigRecord({"header": self.header, "body": first})})
+        for number, piece in enumerate(later, 1):
             content[f"{_RECORD} {number}"] = ConfigRecord({"body": piece})
         return content
 
     @classmethod
-    def from_content(cls, content: RecordDict) -> Self:
+    def from_content(cls, content: RecordDict) -> "Envelope":
         """Return the envelope that `to_content` split into pieces.
 
         Args:
@@ -311,13 +322,17 @@ class Envelope:
         pieces = [_bytes_in(content, name, "body") for name in (_RECORD, *later)]
         if len(header) > MAX_HEADER_BYTES or sum(map(len, pieces)) > MAX_BODY_BYTES:
             raise Refusal(Code.MALFORMED, "the message is too large")
-        return cls(header, b"".join(pieces))
+        latest = cls._latest
+        if latest is None or latest[0] != [header, *pieces]:
+            latest = cls._latest = [header, *pieces], cls(header, _joined_body(pieces))
+        return latest[1]
 
 
-@lru_cache(maxsize=1)
-def _digest(header: bytes, body: bytes) -> bytes:
-    """Hash a message. The cache saves simulated sites from each hashing the same request."""
-    return hashlib.sha256(hashlib.sha256(header).digest() + hashlib.sha256(body).digest()).digest()
+def _joined_body(pieces: Sequence[bytes]) -> Body:
+    """Return the body that one or more pieces make up."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return joined([np.frombuffer(piece, np.uint8) for piece in pieces]).data
 
 
 def _bytes_in(content: RecordDict, name: str, key: str) -> bytes:

@@ -16,7 +16,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from flower_raco.core.base.arrays import Ints
+import numpy as np
+
+from flower_raco.core.base.arrays import Body, Ints
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.ledger import Ledger, RoundRequest
 from flower_raco.core.privacy.masks import MaskKey
@@ -126,7 +128,7 @@ class Site:
             self._finish(asked.training)
         return Envelope(body=reply)
 
-    def _answer(self, turn: RoundRequest, plan: Plan, asked: Round, request: Envelope) -> bytes:
+    def _answer(self, turn: RoundRequest, plan: Plan, asked: Round, request: Envelope) -> Body:
         """Mark the round as spent in the privacy ledger, then compute, mask and store its reply.
 
         The request is checked before the round is spent, and the records are touched only after.
@@ -173,7 +175,7 @@ class Site:
 
     def _masked_reply(
         self, ticks: Ints, plan: Plan, asked: Round, peers: list[str], request: Envelope
-    ) -> bytes:
+    ) -> Body:
         """Mask the noisy sums, and return them as the bytes of the reply.
 
         The masks depend on the plan and the whole request, so they cancel only if the peers were
@@ -181,7 +183,7 @@ class Site:
         sites, those that have dropped out, and the broadcast (such as the model's parameters).
         """
         masked = self.key.mask(ticks, peers, plan.digest + request.digest)
-        return masked.astype("<i8", copy=False).tobytes()
+        return np.ascontiguousarray(masked, "<i8").view(np.uint8).data
 
     # A serving site overrides the remaining methods.
 

@@ -17,7 +17,8 @@ import numpy as np
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from flower_raco.core.base.arrays import DeviceArray, Ints, on_host
+from flower_raco.core.base.arrays import DeviceArray, Ints, namespace, on_host
+from flower_raco.core.base.blocks import joined
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy import noise
@@ -168,7 +169,7 @@ class Summation:
         """
         totals = self.exact_sums(release, broadcast, randomness)
         parts = zip(release.statistics, totals, strict=True)
-        return np.concatenate([part.finished(total, self.model).ravel() for part, total in parts])
+        return joined([part.finished(total, self.model).ravel() for part, total in parts])
 
     def noisy_sums(
         self, release: Release, broadcast: Broadcast, share: float, randomness: Randomness
@@ -181,8 +182,10 @@ class Summation:
             share: The fraction of the planned noise's variance that this site adds.
             randomness: The secret source of the sample and the noise.
         """
-        sums = self.sums(release, broadcast, randomness)
-        return noise.add_noise(sums, self.plan, release, share, randomness)
+        is_on_gpu = namespace(self.held.weights) is not np
+        with noise.noise_stream(self.plan, release, share, randomness, ahead=is_on_gpu) as stream:
+            sums = self.sums(release, broadcast, randomness)
+            return noise.add_noise(sums, self.plan, release, share, stream)
 
     def sample(self, release: Release, randomness: Randomness) -> Iterator[DeviceArray]:
         """Return the row indices of a newly drawn sample, one micro-batch at a time.
@@ -211,8 +214,7 @@ class Summation:
             # A network's kernel might round differently at each position in a batch. In the file's
             # order, one more row would shift all later rows. In a secret order it displaces just
             # one, which limits the harm.
-            shuffling = Randomness(randomness.words(4).tobytes())
-            chosen = chosen[np.argsort(shuffling.words(len(chosen)))]
+            chosen = chosen[np.argsort(randomness.branch().words(len(chosen)))]
         rows = self.model.place(chosen)
         return (rows[batch] for batch in self.model.micro_batches(len(rows)))
 

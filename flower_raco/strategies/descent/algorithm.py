@@ -40,8 +40,10 @@ class ClippedDescent(Algorithm):
         self.clipper = Clipper(self.settings, self.settings.clip or 1.0)
         self.unused = UnusedFeatures(self.plan.data, self.layout, initial)
         self._projection = MonotoneProjection(self.plan.data)
+        self.evaluation_noise = evaluation_noise(self.plan)
+        """The standard deviations of the noise in the final counts of predictions and of people."""
         # The history leaves out the rates of smaller groups, which would be only noise.
-        self._min_size = max(3 * evaluation_noise(self.plan)[1], 0.5)
+        self._min_size = max(3 * self.evaluation_noise[1], 0.5)
 
     @property
     def model(self) -> Floats:
@@ -107,7 +109,7 @@ class ClippedDescent(Algorithm):
         confusion = self.plan.strata.partitions[0].confusion(mass)
         correct, sizes = confusion.diagonal(), confusion.sum(axis=1)
         row = [round_number, min(max(correct.sum() / max(sizes.sum(), 1e-9), 0), 1)]
-        histogram = NoisyHistogram(mass, *evaluation_noise(self.plan))
+        histogram = NoisyHistogram(mass, *self.evaluation_noise)
         for constraint, own_multipliers in zip(self.constraints, multipliers, strict=True):
             own_mass, sign = mass[constraint.partition.span], constraint.sign
             is_small = constraint.sizes(own_mass) < self._min_size

@@ -7,6 +7,7 @@ import numpy as np
 
 from flower_raco.analysis import Stateful, saved
 from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.base.blocks import elementwise
 from flower_raco.strategies.descent.settings import DescentSettings
 
 _LATE_DECAY = 0.8
@@ -72,7 +73,7 @@ class Optimizer(Stateful):
         move = -trial.direction(gradient) * trial.learning_rate
         if self.settings.optimizer == "sgd":
             return move, np.full(move.shape, trial.learning_rate * (1 + self.settings.momentum))
-        return move, trial.learning_rate * trial._bias_correction / trial._root_mean_square
+        return move, trial.learning_rate * trial._bias_correction / trial._root(trial.squares)
 
     def direction(self, gradient: Floats) -> Floats:
         """Begin a step: update the momentum, and compute the direction in which to move.
@@ -86,12 +87,16 @@ class Optimizer(Stateful):
         self.steps += 1
         momentum = self.settings.momentum
         if momentum:
-            self.velocity = momentum * self.velocity + gradient
+            self.velocity = elementwise(lambda v, g: momentum * v + g, self.velocity, gradient)
         if self.settings.optimizer == "sgd":
-            return gradient + momentum * self.velocity if momentum else gradient
-        mean = self.velocity * self._bias_correction if momentum else gradient
-        self.squares = _BETA_2 * self.squares + (1 - _BETA_2) * gradient**2
-        return mean / self._root_mean_square
+            if not momentum:
+                return gradient
+            return elementwise(lambda v, g: g + momentum * v, self.velocity, gradient)
+        self.squares = elementwise(
+            lambda s, g: _BETA_2 * s + (1 - _BETA_2) * g**2, self.squares, gradient
+        )
+        mean, correction = (self.velocity, self._bias_correction) if momentum else (gradient, 1.0)
+        return elementwise(lambda m, s: m * correction / self._root(s), mean, self.squares)
 
     def move(self, direction: Floats) -> None:
         """Finish a step: update the parameters, and the mean of the last iterates.
@@ -99,13 +104,15 @@ class Optimizer(Stateful):
         Args:
             direction: The step's direction. The parameters move against it.
         """
-        settings = self.settings
-        if settings.weight_decay:
-            direction = direction + settings.weight_decay * self.parameters
-        moved = -self.learning_rate * direction
-        moved += self.parameters
-        self.parameters = moved
-        self.average = self.averaged(self.average, moved)
+        decay, rate = self.settings.weight_decay, self.learning_rate
+
+        def moved(parameters: Floats, direction: Floats) -> Floats:
+            result = -rate * (direction + decay * parameters if decay else direction)
+            result += parameters
+            return result
+
+        self.parameters = elementwise(moved, self.parameters, direction)
+        self.average = self.averaged(self.average, self.parameters)
 
     def averaged(self, average: Floats, iterate: Floats) -> Floats:
         """Return a mean of the last iterates, updated with the iterate of the latest step.
@@ -116,7 +123,9 @@ class Optimizer(Stateful):
         """
         settings = self.settings
         count = self.steps - (settings.steps - math.ceil(settings.average * settings.steps))
-        return average + (iterate - average) / count if count > 1 else iterate
+        if count <= 1:
+            return iterate
+        return elementwise(lambda mean, new: mean + (new - mean) / count, average, iterate)
 
     def add_to_parameters(self, indices: Ints, amounts: Floats) -> None:
         """Add to some parameters directly, without a step.
@@ -133,7 +142,6 @@ class Optimizer(Stateful):
         """The factor that turns `velocity` into Adam's mean of the gradients."""
         return (1 - self.settings.momentum) / (1 - self.settings.momentum**self.steps)
 
-    @property
-    def _root_mean_square(self) -> Floats:
-        """Adam's denominator: the root of the bias-corrected mean of the squared gradients."""
-        return np.sqrt(self.squares / (1 - _BETA_2**self.steps)) + 1e-8
+    def _root(self, squares: Floats) -> Floats:
+        """Return Adam's denominator: the root of the bias-corrected mean of squared gradients."""
+        return np.sqrt(squares / (1 - _BETA_2**self.steps)) + 1e-8
