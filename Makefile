@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FLOORS := $(abspath $(VENV))/floors
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+ACTIVE_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 # pip compiles nothing, so without a cache each of the tests' processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -34,9 +35,12 @@ test-floors: $(VENV)/.installed
 	$(BIN)/uv pip install --quiet --python $(FLOORS) --no-deps --editable .
 	PATH="$(FLOORS)/bin:$$PATH" pytest --numprocesses 2 --dist worksteal -m "not (slow or integration)"
 
-test-gpu: $(VENV)/.installed-dev
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m simulations speed --device cuda
+# Runs in the active environment, since a machine with a GPU has its own torch, and often no internet.
+test-gpu: export PATH := $(ACTIVE_PATH)
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu:
+	$(PYTHON) -m pytest --numprocesses 4 --dist worksteal -m gpu
+	$(PYTHON) -m simulations speed --device cuda
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow

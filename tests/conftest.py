@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 from dataclasses import dataclass
 
@@ -87,6 +88,27 @@ def unrendered_curves(request, monkeypatch):
 
     if request.path.parent.name != "report" and not request.node.get_closest_marker("integration"):
         monkeypatch.setattr(TrainingCurves, "image", lambda plot, _: plot.draw(Figure()) or b"")
+
+
+def _names_gpu_marker(path):
+    return bool(re.search(r"mark\.gpu\b|\bDEVICES\b", path.read_text()))
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "gpu":
+        config.option.doctestmodules = False
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Under `-m gpu`, import only files with GPU tests. Others need packages that may be absent."""
+    if config.option.markexpr == "gpu" and collection_path.suffix == ".py":
+        return None if _names_gpu_marker(collection_path) else True
+    return None
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu") and not _names_gpu_marker(item.path):
+        raise pytest.UsageError(f"-m gpu would miss {item.nodeid}: use mark.gpu or DEVICES there")
 
 
 def pytest_collection_finish():
