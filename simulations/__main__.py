@@ -11,7 +11,7 @@ import typer
 
 from flower_raco import UserError
 from simulations.flower_processes import OFFLINE
-from simulations.runner import Runner
+from simulations.runner import FAILURE, Runner
 from simulations.sources import Unavailable
 
 if TYPE_CHECKING:
@@ -40,8 +40,9 @@ EXPERIMENTS = {
     "pretrained": "Text and images through a frozen encoder, beside the same without privacy.",
     "queries": "A described job and a synthetic table, beside a well-written job on real rows.",
     "describe_by": "How often a table by group knows its figures, and its intervals cover.",
-    "clipping": "The worst class against the mean, under each clipping rule.",
-    "tuning": "The same comparison, with the search for a learning rate charged too.",
+    "clipping": "The four clipping rules, with the floor and the constant tuned alike.",
+    "clipping_cnn": "The same with the clipping paper's CNN on Skewed MNIST. It needs a GPU.",
+    "tuning": "The four clipping rules, with the search for a learning rate charged too.",
     "tradeoff": "Accuracy against the parity gap, beside other methods and the papers.",
     "federation": "Accuracy against the number of sites and of rounds, in each trust mode.",
     "dropouts": "A training that ten of thirty sites leave, beside one on the twenty alone.",
@@ -53,6 +54,7 @@ EXPERIMENTS = {
 
 Cases = Annotated[list[str] | None, typer.Argument(help="Cases; by default, all.")]
 Quick = Annotated[bool, typer.Option("--quick", help="A tiny form, to see it run.")]
+DeviceName = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Out = Annotated[Path, typer.Option(help="Where to write the CSV and plot.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -70,6 +72,8 @@ def _refusing() -> Iterator[None]:
 
 def _print(summary: "pd.DataFrame", as_json: bool) -> None:
     typer.echo(summary.to_json(orient="records") if as_json else summary.to_string(index=False))
+    if FAILURE in summary:
+        raise typer.Exit(1)
 
 
 def _require_known(names: list[str], known: Collection[str]) -> None:
@@ -81,7 +85,7 @@ def _command(name: str) -> Callable[..., None]:
     def command(
         only: Cases = None,
         quick: Quick = False,
-        device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+        device: DeviceName = "auto",
         out: Out = Path("runs"),
         workers: Annotated[int, typer.Option(min=1, help="Trials to run at once.")] = 1,
         seeds: Annotated[int | None, typer.Option(min=1, help="Seeds for each point.")] = None,
@@ -114,6 +118,24 @@ def scale(
     with _refusing():
         _require_known(only or [], experiment.CASES)
         summary = experiment.run(Runner(out, quick), only or list(experiment.CASES), peer)
+    _print(summary, as_json)
+
+
+@app.command()
+def widths(
+    only: Annotated[
+        list[int] | None, typer.Argument(min=1, help="Hidden widths; by default, 4 to 260.")
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Every number of classes for each.")] = False,
+    quick: Quick = False,
+    device: DeviceName = "auto",
+    out: Out = Path("runs"),
+    as_json: AsJson = False,
+) -> None:
+    """An MLP's step beside that of one whose width is the next multiple of 16."""
+    experiment = import_module("simulations.widths")
+    with _refusing():
+        summary = experiment.run(Runner(out, quick, device), only or [], full)
     _print(summary, as_json)
 
 

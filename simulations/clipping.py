@@ -1,7 +1,11 @@
-"""The four clipping rules at epsilon 1: who pays for the noise?"""
+"""The four clipping rules at epsilon 1, with the floor and the constant tuned alike.
+
+Every setting of a grid is tried first. Each rule's best setting is then run again on fresh seeds,
+and only those runs are reported, so that a rule does not gain from the luck of its search.
+"""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,54 +15,124 @@ from simulations import images, tables
 from simulations.runner import Row, Runner, grid, panels
 
 RULES = ("bounded", "unbounded", "constant", "automatic")
-RATES = (1.0, 2.5, 5.0, 10.0, 20.0)
+_NORM_KEYS = {"bounded": "clip_floor", "constant": "clip"}
+"""The job's key for the norm that a rule tunes. The other rules have none, which is written 0."""
 _IMAGES = {"skewed-mnist": images.skewed_mnist, "fashion-mnist": images.fashion_mnist}
-CASES = (*_IMAGES, "adult")
+_TABLES = {
+    "adult": tables.adult,
+    "credit-default": tables.credit_default,
+    "income": tables.acs_income,
+    "schooling": tables.acs_schooling,
+    "parkinsons": tables.parkinsons,
+}
+CASES = (*_IMAGES, *_TABLES)
+
+_DEFAULT_RATE = 2.0
+"""The default learning rate of `adaptive-clipping`."""
+_FIRST_FRESH_SEED = 100
+_SETTING = ["data", "model", "rule", "norm", "rate"]
+
+
+class Search(NamedTuple):
+    """The grid on which a model's clipping is tuned."""
+
+    model: str
+    norms: tuple[float, ...]
+    """The values to try, both as the floor of "bounded" and as the norm of "constant"."""
+    rates: tuple[float, ...]
+    tuning_seeds: int
+
+    def points(self, data: str, quick: bool) -> list[Row]:
+        """List every rule with each of its norms, each learning rate and each tuning seed."""
+        points = [
+            {"data": data, "model": self.model, "rule": rule, **setting}
+            for rule in RULES
+            for setting in grid(
+                norm=self.norms if rule in _NORM_KEYS else [0.0],
+                rate=self.rates,
+                seed=range(self.tuning_seeds),
+            )
+        ]
+        return points[:1] if quick else points
+
+
+_NORMS = (0.1, 0.3, 1.0, 3.0, 10.0)
+_ON_IMAGES = Search("mlp", _NORMS, rates=(5.0, 10.0, 20.0), tuning_seeds=1)
+_ON_TABLES = Search("linear", _NORMS, rates=(0.5, _DEFAULT_RATE, 8.0, 32.0), tuning_seeds=1)
 
 
 def run(runner: Runner, names: list[str]) -> pd.DataFrame:
-    import torch
+    """Compare the tuned rules, and on the tables also the floors at the default learning rate."""
+    searches = {data: _ON_IMAGES if data in _IMAGES else _ON_TABLES for data in names}
+    floors = grid(
+        data=[data for data in names if data in _TABLES],
+        model=[_ON_TABLES.model],
+        rule=["bounded"],
+        norm=_NORMS[:1] if runner.quick else _NORMS,
+        rate=[_DEFAULT_RATE],
+    )
+    return compare(runner, "clipping", searches, runner.seeds(5), floors)
 
-    on_gpu = runner.device != "cpu" and torch.cuda.is_available()
-    points = grid(
-        data=names,
-        model=["cnn" if on_gpu else "mlp"],
-        rule=RULES[:2] if runner.quick else RULES,
-        rate=RATES[:1] if runner.quick else RATES,
-        seed=runner.seeds(3),
-    )
-    trials = runner.sweep("clipping", partial(_trial, runner), points)
-    means = (
-        trials.drop(columns=["seed", "model"]).groupby(["data", "rule", "rate"], sort=False).mean()
-    )
-    _draw(runner, means.reset_index())
+
+def compare(
+    runner: Runner, name: str, searches: dict[str, Search], seeds: range, untuned: list[Row]
+) -> pd.DataFrame:
+    """Choose each rule's setting by the mean recall over the classes, and confirm it.
+
+    Args:
+        runner: Runs the trials, and keeps each as it finishes.
+        name: The name of the files to write.
+        searches: The grid for each data set.
+        seeds: Numbers the fresh seeds.
+        untuned: Further settings to run on the fresh seeds.
+
+    Returns:
+        Each setting's means over the fresh seeds, with the standard errors of the recalls.
+    """
+    trial = partial(_trial, runner)
+    tuning = [p for data, search in searches.items() for p in search.points(data, runner.quick)]
+    means = runner.sweep(f"{name}-search", trial, tuning).groupby(_SETTING, sort=False).mean()
     best = means.groupby(["data", "rule"], sort=False)["mean_class"].idxmax()
-    return means.loc[best].round(4).reset_index()
+    tuned: list[Row] = [dict(zip(_SETTING, setting, strict=True)) for setting in best]
+    settings = tuned + [setting for setting in untuned if setting not in tuned]
+    fresh = [setting | {"seed": _FIRST_FRESH_SEED + seed} for seed in seeds for setting in settings]
+    trials = runner.sweep(name, trial, fresh).drop(columns="seed").groupby(_SETTING, sort=False)
+    errors = trials[["mean_class", "worst_class"]].sem().add_suffix("_error")
+    summary = trials.mean().join(errors).round(4).reset_index()
+    summary.insert(len(_SETTING), "tuned", [setting in tuned for setting in settings])
+    _draw(runner, name, means.reset_index())
+    return summary
 
 
 def job_for(data: str, model: str, rule: str, quick: bool) -> tuple[dict[str, Any], Any, Any]:
-    """The job, its training data and its test data. Batches and epochs are the paper's."""
-    strategy = {"name": "adaptive-clipping", "clipping": rule, "schedule": "constant"}
+    """The job, its training data and its test data.
+
+    On images, the batches and epochs are the paper's. On tables, they are our defaults.
+    """
+    strategy: dict[str, Any] = {"name": "adaptive-clipping", "clipping": rule}
+    if data in _IMAGES:
+        strategy |= {"schedule": "constant", "sample_rate": 0.11, "steps": 450}
+    if quick:
+        strategy |= {"sample_rate": 1.0, "steps": 3}
     job: dict[str, Any] = {
         "privacy": {"epsilon": 1.0, "delta": 1e-5},
-        "strategy": {
-            **strategy,
-            "sample_rate": 1.0 if quick else 0.11,
-            "steps": 3 if quick else 450,
-        },
+        "strategy": strategy,
+        "model": {"kind": model},
     }
     if data == "adult":
-        table = tables.adult()
-        measured = [
+        job["constraints"] = [
             raco.DemographicParity(by=("sex",), bound=1),
             raco.AccuracyParity(by=("sex",), bound=1),
         ]
-        return job | {"data": table.data, "constraints": measured}, table.sites, table.test
+    if data in _TABLES:
+        table = _TABLES[data]()
+        return job | {"data": table.data}, pd.concat(table.sites), table.test
     found = _IMAGES[data](28 if model == "cnn" else 14, 300 if quick else None)
-    return job | {"data": found.data, "model": {"kind": model}}, found.training, found.test
+    return job | {"data": found.data}, found.training, found.test
 
 
 def measured(run: raco.Run, test: Any) -> Row:
+    """The accuracy, recalls and any gaps on the test data, and the last clipping norm."""
     found = run.evaluate(test)
     recalls = [entry["recall"]["estimate"] for entry in found["classes"]]
     gaps = (entry["estimate"] for entry in found["constraints"])
@@ -71,26 +145,27 @@ def measured(run: raco.Run, test: Any) -> Row:
     }
 
 
-def _trial(runner: Runner, data: str, model: str, rule: str, rate: float, seed: int) -> Row:
+def _trial(
+    runner: Runner, data: str, model: str, rule: str, norm: float, rate: float, seed: int
+) -> Row:
     job, training, test = job_for(data, model, rule, runner.quick)
     job["strategy"]["learning_rate"] = rate
+    if rule in _NORM_KEYS:
+        job["strategy"][_NORM_KEYS[rule]] = norm
     return measured(raco.fit(job, training, seed=seed, device=runner.device), test)
 
 
-def _draw(runner: Runner, means: pd.DataFrame) -> None:
-    figure, all_axes = panels(means["data"].nunique())
-    for axes, (data, own) in zip(all_axes, means.groupby("data", sort=False), strict=True):
-        x, y = ("accuracy", "parity_gap") if data == "adult" else ("mean_class", "worst_class")
+def _draw(runner: Runner, name: str, means: pd.DataFrame) -> None:
+    """Plot the search: the worst class's recall at each norm's best learning rate."""
+    best = means.loc[means.groupby(["data", "rule", "norm"], sort=False)["mean_class"].idxmax()]
+    figure, all_axes = panels(best["data"].nunique())
+    for axes, (data, own) in zip(all_axes, best.groupby("data", sort=False), strict=True):
         for rule, points in own.groupby("rule", sort=False):
-            axes.scatter(points[x], points[y], s=15 + 8 * points["rate"], alpha=0.75, label=rule)
-        axes.set(title=data, xlabel=_LABELS[x], ylabel=_LABELS[y])
-    all_axes[0].legend(frameon=False, title="larger dot, higher rate")
-    runner.draw("clipping", figure)
-
-
-_LABELS = {
-    "accuracy": "accuracy",
-    "parity_gap": "parity gap by sex",
-    "mean_class": "mean accuracy of the classes",
-    "worst_class": "accuracy of the worst class",
-}
+            style = {"label": rule, "color": f"C{RULES.index(str(rule))}"}
+            if rule in _NORM_KEYS:
+                axes.semilogx(points["norm"], points["worst_class"], marker="o", **style)
+            else:
+                axes.axhline(points["worst_class"].item(), linestyle="--", **style)
+        axes.set(title=data, xlabel="floor, or constant norm", ylabel="recall of the worst class")
+    all_axes[0].legend(frameon=False)
+    runner.draw(name, figure)

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,8 +34,8 @@ def without_spare_pages(work: Callable[[], T]) -> T:
     """In a new process that hands freed arrays back at once, so that a peak is of live ones."""
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**15)
     try:
-        with multiprocessing.get_context("spawn").Pool(1) as fresh:
-            return fresh.apply(work)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            return fresh.submit(work).result()
     finally:
         del os.environ["MALLOC_MMAP_THRESHOLD_"]
 

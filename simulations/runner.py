@@ -3,11 +3,13 @@
 import json
 import multiprocessing
 import os
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from itertools import product
 from pathlib import Path
@@ -24,6 +26,8 @@ T = TypeVar("T")
 Row = dict[str, Any]
 Trial = Callable[..., Row]
 """Takes a point's settings as keywords, and returns what it measured."""
+FAILURE = "failure"
+"""The column that holds the error of a point that could not be measured."""
 
 
 def grid(**choices: Iterable[Any]) -> list[Row]:
@@ -55,6 +59,31 @@ class Runner:
                 draft.replace(journal / f"{sha256(_key(point).encode()).hexdigest()[:16]}.json")
         return self.write(name, pd.DataFrame([done[_key(point)] for point in points]))
 
+    def measure(self, name: str, trial: Trial, points: Sequence[Row]) -> pd.DataFrame:
+        """Measure the points anew, one at a time, and rewrite `name.csv` after each.
+
+        A point that fails gets its error in the column `FAILURE`, and the rest go on. Except in the
+        tiny form, the trials run in a child process that is replaced after a failure, since a trial
+        can be killed for its memory, or leave a GPU unusable for its process.
+        """
+        rows: list[Row] = []
+        child = _pool(1)
+        try:
+            for point in tracked(points, name):
+                attempt = partial(_attempt, trial, point)
+                try:
+                    _, found = attempt() if self.quick else child.submit(attempt).result()
+                except Exception as error:
+                    traceback.print_exception(error)
+                    found = {FAILURE: f"{type(error).__name__}: {error}"}
+                    child.shutdown()
+                    child = _pool(1)
+                rows.append({**point, **found})
+                self.write(name, pd.DataFrame(rows))
+        finally:
+            child.shutdown(cancel_futures=True)
+        return pd.DataFrame(rows)
+
     def write(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
         table.to_csv(self._path(name, ".csv"), index=False)
         return table
@@ -74,7 +103,7 @@ class Runner:
             return
         threads = str(max((os.cpu_count() or 1) // self.workers, 1))
         os.environ |= {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
-        pool = ProcessPoolExecutor(self.workers, multiprocessing.get_context("spawn"))
+        pool = _pool(self.workers)
         try:
             for future in as_completed(pool.submit(_attempt, trial, point) for point in points):
                 yield future.result()
@@ -94,6 +123,10 @@ def panels(count: int, columns: int = 3) -> tuple["Figure", list[Any]]:
     rows = -(-count // columns)
     figure = Figure((max(4.3 * columns, 6.5), 3.7 * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, at + 1) for at in range(count)]
+
+
+def _pool(workers: int) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
 
 
 def _attempt(trial: Trial, point: Row) -> tuple[Row, Row]:

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -24,12 +24,13 @@ from torch.utils.data import DataLoader, TensorDataset
 import flower_raco as raco
 from flower_raco.analysis import split_parts
 from flower_raco.coordinator.rounds import real_values
+from flower_raco.core.base.device import Device
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.site.summation import Summation
 from flower_raco.inspection.checks import read_checked
 from flower_raco.job.planning import make_plan
 from simulations.memory import peak_bytes, without_spare_pages
-from simulations.runner import Runner, panels, tracked
+from simulations.runner import Row, Runner, grid, panels
 from simulations.speed_cases import CASES, Batch
 
 Step = Callable[[], None]
@@ -38,27 +39,34 @@ _MODES = ("hooks", "ghost")
 _PLANNED = 2_000
 
 
+class _Contest(NamedTuple):
+    """A case's steps, by who takes them, and what our step was made from."""
+
+    rivals: dict[str, Step]
+    job: raco.Job
+    source: Any
+    micro_batch: int
+
+
 def run(runner: Runner, names: Sequence[str]) -> pd.DataFrame:
     """Times are never taken from an earlier run."""
-    auto = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(auto if runner.device == "auto" else runner.device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise raco.UserError("torch sees no GPU")
-    if device.index is not None:
-        torch.cuda.set_device(device)
-    with warnings.catch_warnings(action="ignore"):
-        rows = [_compare(name, device, runner.quick) for name in tracked(names, "speed")]
-    table = runner.write("speed", pd.DataFrame(rows))
+    compare = partial(_compare, Device(runner.device).torch, runner.quick)
+    table = runner.measure("speed", compare, grid(case=names))
+    if "ours_ms" in table:
+        _draw(runner, table)
+    return table
+
+
+def _draw(runner: Runner, table: pd.DataFrame) -> None:
     figure, (axes,) = panels(1)
     ratios = table[["plain_ms", "ours_ms", "round_ms"]].div(table["peer_ms"], axis=0)
     ratios.columns = ["not private", "our step", "our round, with messages"]
     ratios.set_axis(table["case"]).plot.bar(ax=axes, rot=0, ylabel="time over Opacus's faster mode")
     axes.axhline(1, color="0.3", lw=1)
     runner.draw("speed", figure)
-    return table
 
 
-def _rivals(name: str, device: torch.device, quick: bool) -> tuple[dict[str, Step], raco.Job, Any]:
+def _contest(name: str, device: torch.device, quick: bool) -> _Contest:
     case = CASES[name]
     size = case.gpu_batch if device.type == "cuda" and case.gpu_batch else case.batch
     torch.manual_seed(0)
@@ -69,41 +77,51 @@ def _rivals(name: str, device: torch.device, quick: bool) -> tuple[dict[str, Ste
         mode or "plain": _torch_step(module, batch, labels, device, mode)
         for mode in (*_MODES, None)
     }
-    return {"ours": _our_step(job, source, device), **steps}, job, source
+    ours, micro_batch = our_step(job, source, device)
+    return _Contest({"ours": ours, **steps}, job, source, min(micro_batch, len(labels)))
 
 
-def _compare(name: str, device: torch.device, quick: bool) -> dict[str, object]:
-    rivals, job, source = _rivals(name, device, quick)
-    turn, turns = (1, 1) if quick else (CASES[name].turn, CASES[name].turns)
-    trial = _milliseconds({mode: rivals[mode] for mode in _MODES}, 1, min(turns, 3), device)
+def _compare(device: torch.device, quick: bool, case: str) -> Row:
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    rivals, job, source, micro_batch = _contest(case, device, quick)
+    turn, turns = (1, 1) if quick else (CASES[case].turn, CASES[case].turns)
+    trial = milliseconds({mode: rivals[mode] for mode in _MODES}, 1, min(turns, 3), device)
     close = [mode for mode in _MODES if trial[mode] < 2 * min(trial.values())]
     entered = ["ours", *close, "plain"]
-    times = _milliseconds({who: rivals[who] for who in entered}, turn, turns, device)
+    times = milliseconds({who: rivals[who] for who in entered}, turn, turns, device)
     mode = min(close, key=times.__getitem__)
-    measure = partial(_megabytes, name, device, quick, entered)
-    peaks = measure() if quick or device.type == "cuda" else without_spare_pages(measure)
+    if quick or device.type == "cuda":
+        peaks = _megabytes({who: rivals[who] for who in entered}, device, 1 if quick else 3)
+    else:
+        peaks = without_spare_pages(partial(_fresh_megabytes, case, entered))
+    round_ms = _round_milliseconds(job, source, max(3 * turn, turns + 1), device)
     figures = {
+        "times_as_fast": times[mode] / times["ours"],
         "ours_ms": times["ours"],
         "peer_ms": times[mode],
         "plain_ms": times["plain"],
-        "round_ms": _round_milliseconds(job, source, 3 * turn, device),
+        "round_ms": round_ms,
+        "round_over_step": round_ms / times["ours"],
+        "micro_batch": micro_batch,
         "ours_mb": peaks["ours"],
         "peer_mb": peaks[mode],
         "leanest_peer_mb": min(peaks[each] for each in close),
         "plain_mb": peaks["plain"],
     }
-    figures = {"times_as_fast": times[mode] / times["ours"], **figures}
-    return {"case": name, "peer": f"opacus {mode}", **{k: round(v, 3) for k, v in figures.items()}}
+    return {"peer": f"opacus {mode}", **{name: round(x, 3) for name, x in figures.items()}}
 
 
-def _job(data: dict[str, Any], steps: int) -> dict[str, Any]:
+def job_on(data: dict[str, Any], model: Any = None) -> raco.Job:
+    """Return a job in which every step takes all the records. The default model is linear."""
     strategy = {
         "name": "adaptive-clipping",
-        "steps": steps,
+        "steps": _PLANNED,
         "sample_rate": 1.0,
         "learning_rate": 0.01,
     }
-    return {"data": data, "privacy": {"epsilon": 8.0, "delta": 1e-5}, "strategy": strategy}
+    privacy = {"epsilon": 8.0, "delta": 1e-5}
+    return raco.Job(data=data, privacy=privacy, strategy=strategy, model=model or {})
 
 
 def _task(module: nn.Module, batch: Batch, labels: Tensor, classes: int) -> tuple[raco.Job, Any]:
@@ -112,7 +130,7 @@ def _task(module: nn.Module, batch: Batch, labels: Tensor, classes: int) -> tupl
     if isinstance(module, nn.Linear):
         table = pd.DataFrame(batch["input"].numpy()).add_prefix("x")
         data["columns"] = {name: {"min": -1, "max": 1} for name in table.columns}
-        return raco.Job(**_job(data, _PLANNED)), table.assign(y=labels.numpy())
+        return job_on(data), table.assign(y=labels.numpy())
     arrays = [
         {"column": name, "shape": array.shape[1:]}
         | ({} if array.is_floating_point() else {"vocabulary": int(array.max()) + 1})
@@ -120,10 +138,11 @@ def _task(module: nn.Module, batch: Batch, labels: Tensor, classes: int) -> tupl
     ]
     data["input"] = arrays if len(arrays) > 1 else arrays[0]
     items = [{n: array[at] for n, array in batch.items()} | {"y": y} for at, y in enumerate(labels)]
-    return raco.Job(**_job(data, _PLANNED), model=module), items
+    return job_on(data, module), items
 
 
-def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
+def our_step(job: raco.Job, source: Any, device: torch.device) -> tuple[Step, int]:
+    """Return a function that takes the job's next step, and the size of its micro-batches."""
     model = job.model.build(job.data, str(device))
     plan = make_plan(job, 1, model)
     summation = Summation(read_checked(source, job.data).records(), model, plan, plan.strata, "1")
@@ -138,7 +157,7 @@ def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
         algorithm.update(release, split_parts(vector, plan, release), number)
 
     step()  # The first round is a survey.
-    return step
+    return step, model.micro_batch
 
 
 def _torch_step(
@@ -174,7 +193,7 @@ def _torch_step(
     return step
 
 
-def _milliseconds(
+def milliseconds(
     rivals: dict[str, Step], turn: int, turns: int, device: torch.device
 ) -> dict[str, float]:
     """Each rival's median. They take turns, so that a busy spell falls on all of them."""
@@ -188,12 +207,10 @@ def _milliseconds(
 
 
 def _round_milliseconds(job: raco.Job, source: Any, steps: int, device: torch.device) -> float:
-    number_format: list[float] = []
+    ends: list[float] = []
     short = job.replace(strategy=job.strategy.model_copy(update={"steps": steps}))
-    raco.fit(
-        short, source, device=str(device), progress=lambda *_: number_format.append(_now(device))
-    )
-    return float(pd.Series(number_format[1:-1]).diff().median())
+    raco.fit(short, source, device=str(device), progress=lambda *_: ends.append(_now(device)))
+    return float(pd.Series(ends[1:-1]).diff().median())
 
 
 def _now(device: torch.device) -> float:
@@ -202,14 +219,18 @@ def _now(device: torch.device) -> float:
     return 1000 * time.perf_counter()
 
 
-def _megabytes(
-    name: str, device: torch.device, quick: bool, entered: list[str]
-) -> dict[str, float]:
+def _megabytes(rivals: dict[str, Step], device: torch.device, tries: int) -> dict[str, float]:
     """How far a step raises the memory in use, at its peak."""
+    on_gpu = device.type == "cuda"
+    return {
+        who: statistics.median(peak_bytes(step, on_gpu) for _ in range(tries)) / 1e6
+        for who, step in rivals.items()
+    }
+
+
+def _fresh_megabytes(name: str, entered: list[str]) -> dict[str, float]:
+    """Build a case again on the CPU, in the process that measures its memory."""
+    cpu = torch.device("cpu")
     with warnings.catch_warnings(action="ignore"):
-        rivals, on_gpu = _rivals(name, device, quick)[0], device.type == "cuda"
-        peaks = {
-            who: [peak_bytes(rivals[who], on_gpu) for _ in range(1 if quick else 3)]
-            for who in entered
-        }
-    return {who: statistics.median(each) / 1e6 for who, each in peaks.items()}
+        rivals = _contest(name, cpu, quick=False).rivals
+        return _megabytes({who: rivals[who] for who in entered}, cpu, tries=3)

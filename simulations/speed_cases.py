@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +11,27 @@ from flower_raco.core.models.builtin import resnet16
 
 Batch = dict[str, Tensor]
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _VOCABULARY, _TOKENS = 30_522, 64
-_BERT_MINI = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024}
-_BERT_TOY = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 32}
+
+
+class _BertShape(NamedTuple):
+    num_hidden_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+
+
+_BERT_MINI = _BertShape(4, 256, 1024, 4)
+"""The shape of BERT-mini (Turc, Chang, Lee and Toutanova, 2019)."""
+_MINI_LM = _BertShape(6, 384, 1536, 12)
+"""The shape of sentence-transformers/all-MiniLM-L6-v2."""
+_BERT_TOY = _BertShape(1, 16, 32, 4)
 
 
 @dataclass(frozen=True)
 class Case:
     make: Callable[[bool], nn.Module]
-    """Makes the model. Given True it may make a toy, which needs no download."""
+    """Makes the model. Given True it may make a toy."""
     inputs: Callable[[int], Batch]
     classes: int
     batch: int
@@ -53,22 +64,24 @@ def _small_cnn(_: bool) -> nn.Module:
     )
 
 
-def _transformer(toy: bool) -> nn.Module:
-    """BERT-mini (Turc, Chang, Lee and Toutanova, 2019), with its dropout, and all of it trained."""
+def _bert(shape: _BertShape) -> nn.Module:
+    """A classifier with dropout and random weights, so that nothing is downloaded."""
     import transformers
 
-    sizes: dict[str, Any] = _BERT_TOY if toy else _BERT_MINI
-    config = transformers.BertConfig(vocab_size=_VOCABULARY, num_attention_heads=4, **sizes)
+    config = transformers.BertConfig(vocab_size=_VOCABULARY, **shape._asdict())
     return cast(nn.Module, transformers.BertForSequenceClassification(config).train())
 
 
-def _lora(toy: bool) -> nn.Module:
-    """A pretrained encoder with its dropout, a new head, and LoRA on queries and values."""
-    import peft
-    import transformers
+def _transformer(toy: bool) -> nn.Module:
+    """BERT-mini, all of it trained."""
+    return _bert(_BERT_TOY if toy else _BERT_MINI)
 
-    load = transformers.AutoModelForSequenceClassification.from_pretrained
-    encoder: Any = _transformer(toy) if toy else load(ENCODER)
+
+def _lora(toy: bool) -> nn.Module:
+    """A frozen encoder of MiniLM's shape, with a trained head and LoRA on queries and values."""
+    import peft
+
+    encoder = _bert(_BERT_TOY if toy else _MINI_LM)
     model = peft.get_peft_model(encoder, peft.LoraConfig(task_type="SEQ_CLS", r=8))
     return cast(nn.Module, model.train())
 

@@ -1,12 +1,13 @@
 import json
 import os
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from simulations import satisfaction, timing
+from simulations import clipping, satisfaction, speed, timing, widths
 from simulations.__main__ import app
 from simulations.runner import Runner, grid
 
@@ -66,6 +67,7 @@ def test_an_unedited_draft_of_a_thousand_raw_rows_learns(tmp_path):
         pytest.param("adapting", ["recall"], "adapting", marks=needs_data),
         ("clipping", ["adult"], "clipping"),
         pytest.param("clipping", ["skewed-mnist"], "clipping", marks=needs_data),
+        pytest.param("clipping_cnn", [], "clipping_cnn", marks=[needs_data, pytest.mark.slow]),
         pytest.param("tuning", [], "tuning", marks=needs_data),
         pytest.param("tradeoff", ["parkinsons"], "tradeoff-parkinsons", marks=needs_data),
         pytest.param("federation", [], "federation", marks=needs_data),
@@ -93,6 +95,54 @@ def test_the_benchmark_prints_its_figures(tmp_path, device, cases):
         row["peer"].startswith("opacus") and {"ours_ms", "peer_ms", "plain_ms"} < set(row)
         for row in rows
     )
+    for row in rows:
+        assert row["round_over_step"] == pytest.approx(row["round_ms"] / row["ours_ms"], rel=0.02)
+        assert row["micro_batch"] == 8
+
+
+def test_a_failing_case_of_the_benchmark_loses_no_other(tmp_path, monkeypatch):
+    def broken(_):
+        raise OSError(f"after {len(pd.read_csv(tmp_path / 'speed-quick.csv'))} case on disk")
+
+    monkeypatch.setitem(speed.CASES, "mlp", replace(speed.CASES["mlp"], make=broken))
+    arguments = ["speed", "linear", "mlp", "linear", "--quick", "--json", "--out", str(tmp_path)]
+    result = CliRunner().invoke(app, arguments)
+    rows = json.loads(result.stdout)
+    assert result.exit_code == 1
+    assert [row["failure"] for row in rows] == [None, "OSError: after 1 case on disk", None]
+    assert rows[2]["ours_ms"] > 0
+
+
+def test_measuring_goes_on_after_a_trial_ends_its_process(tmp_path):
+    points = [{"status": 9}, {"status": "no number"}]
+    failures = Runner(tmp_path).measure("exits", os._exit, points)["failure"]
+    assert [each.split(":")[0] for each in failures] == ["BrokenProcessPool", "TypeError"]
+
+
+def test_the_sweep_over_widths_covers_what_the_docs_say(tmp_path):
+    table = pd.DataFrame(widths.networks(widths.WIDTHS, full=False))
+    assert sorted(table["width"]) == list(range(4, 261))
+    assert len(table.groupby(["classes", table["width"] % 16])) == 11 * 16
+    assert len(table.groupby(["classes", "features"])) == 11 * 5
+    assert len(widths.networks(widths.WIDTHS, full=True)) == 2827
+    (found,) = quick("widths", 48, "--out", tmp_path)
+    assert (found["classes"], found["worst_width"], found["networks"]) == (6, 48, 1)
+
+
+def test_clipping_rules_are_tuned_alike_and_reported_on_fresh_seeds(tmp_path, monkeypatch):
+    def trial(runner, data, model, rule, norm, rate, seed):
+        recall = (norm + rate) / 100 if seed == 0 else 0.5
+        return {"mean_class": recall, "worst_class": recall}
+
+    monkeypatch.setattr(clipping, "_trial", trial)
+    search = clipping.Search("linear", norms=(1.0, 3.0, 2.0), rates=(5.0, 4.0), tuning_seeds=1)
+    found = clipping.compare(Runner(tmp_path), "rules", {"adult": search}, range(2), [])
+    assert found[["rule", "norm", "rate", "mean_class"]].to_numpy().tolist() == [
+        ["bounded", 3, 5, 0.5],
+        ["unbounded", 0, 5, 0.5],
+        ["constant", 3, 5, 0.5],
+        ["automatic", 0, 5, 0.5],
+    ]
 
 
 def test_celeba_trains_on_a_folder_laid_out_as_the_publishers(tmp_path, monkeypatch):
