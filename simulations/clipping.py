@@ -21,7 +21,6 @@ _IMAGES = {"skewed-mnist": images.skewed_mnist, "fashion-mnist": images.fashion_
 _TABLES = {
     "adult": tables.adult,
     "credit-default": tables.credit_default,
-    "income": tables.acs_income,
     "schooling": tables.acs_schooling,
     "parkinsons": tables.parkinsons,
 }
@@ -40,25 +39,19 @@ class Search(NamedTuple):
     norms: tuple[float, ...]
     """The values to try, both as the floor of "bounded" and as the norm of "constant"."""
     rates: tuple[float, ...]
-    tuning_seeds: int
 
     def points(self, data: str, quick: bool) -> list[Row]:
-        """List every rule with each of its norms, each learning rate and each tuning seed."""
+        """List every rule with each of its norms and each learning rate, all on one seed."""
         points = [
-            {"data": data, "model": self.model, "rule": rule, **setting}
+            {"data": data, "model": self.model, "rule": rule, **setting, "seed": 0}
             for rule in RULES
-            for setting in grid(
-                norm=self.norms if rule in _NORM_KEYS else [0.0],
-                rate=self.rates,
-                seed=range(self.tuning_seeds),
-            )
+            for setting in grid(norm=self.norms if rule in _NORM_KEYS else [0.0], rate=self.rates)
         ]
         return points[:1] if quick else points
 
 
-_NORMS = (0.1, 0.3, 1.0, 3.0, 10.0)
-_ON_IMAGES = Search("mlp", _NORMS, rates=(5.0, 10.0, 20.0), tuning_seeds=1)
-_ON_TABLES = Search("linear", _NORMS, rates=(0.5, _DEFAULT_RATE, 8.0, 32.0), tuning_seeds=1)
+_ON_IMAGES = Search("mlp", norms=(0.1, 1.0, 3.0, 10.0), rates=(10.0, 20.0))
+_ON_TABLES = Search("linear", norms=(0.1, 0.3, 1.0, 3.0), rates=(_DEFAULT_RATE, 8.0, 32.0))
 
 
 def run(runner: Runner, names: list[str]) -> pd.DataFrame:
@@ -68,10 +61,10 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
         data=[data for data in names if data in _TABLES],
         model=[_ON_TABLES.model],
         rule=["bounded"],
-        norm=_NORMS[:1] if runner.quick else _NORMS,
+        norm=_ON_TABLES.norms[: 1 if runner.quick else None],
         rate=[_DEFAULT_RATE],
     )
-    return compare(runner, "clipping", searches, runner.seeds(5), floors)
+    return compare(runner, "clipping", searches, runner.seeds(3), floors)
 
 
 def compare(
@@ -91,8 +84,8 @@ def compare(
     """
     trial = partial(_trial, runner)
     tuning = [p for data, search in searches.items() for p in search.points(data, runner.quick)]
-    means = runner.sweep(f"{name}-search", trial, tuning).groupby(_SETTING, sort=False).mean()
-    best = means.groupby(["data", "rule"], sort=False)["mean_class"].idxmax()
+    searched = runner.sweep(f"{name}-search", trial, tuning).set_index(_SETTING)
+    best = searched.groupby(["data", "rule"], sort=False)["mean_class"].idxmax()
     tuned: list[Row] = [dict(zip(_SETTING, setting, strict=True)) for setting in best]
     settings = tuned + [setting for setting in untuned if setting not in tuned]
     fresh = [setting | {"seed": _FIRST_FRESH_SEED + seed} for seed in seeds for setting in settings]
@@ -100,7 +93,7 @@ def compare(
     errors = trials[["mean_class", "worst_class"]].sem().add_suffix("_error")
     summary = trials.mean().join(errors).round(4).reset_index()
     summary.insert(len(_SETTING), "tuned", [setting in tuned for setting in settings])
-    _draw(runner, name, means.reset_index())
+    _draw(runner, name, searched.reset_index())
     return summary
 
 
@@ -155,9 +148,9 @@ def _trial(
     return measured(raco.fit(job, training, seed=seed, device=runner.device), test)
 
 
-def _draw(runner: Runner, name: str, means: pd.DataFrame) -> None:
+def _draw(runner: Runner, name: str, trials: pd.DataFrame) -> None:
     """Plot the search: the worst class's recall at each norm's best learning rate."""
-    best = means.loc[means.groupby(["data", "rule", "norm"], sort=False)["mean_class"].idxmax()]
+    best = trials.loc[trials.groupby(["data", "rule", "norm"], sort=False)["mean_class"].idxmax()]
     figure, all_axes = panels(best["data"].nunique())
     for axes, (data, own) in zip(all_axes, best.groupby("data", sort=False), strict=True):
         for rule, points in own.groupby("rule", sort=False):

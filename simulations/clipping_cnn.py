@@ -6,7 +6,7 @@ from simulations.clipping import Search, compare
 from simulations.runner import Runner
 
 CASES = ("skewed-mnist",)
-_SEARCH = Search("cnn", norms=(0.1, 1.0, 10.0), rates=(1.5, 4.0), tuning_seeds=1)
+_SEARCH = Search("cnn", norms=(0.1, 1.0, 10.0), rates=(1.5, 4.0))
 
 
 def run(runner: Runner, names: list[str]) -> pd.DataFrame:

@@ -135,7 +135,7 @@ def test_clipping_rules_are_tuned_alike_and_reported_on_fresh_seeds(tmp_path, mo
         return {"mean_class": recall, "worst_class": recall}
 
     monkeypatch.setattr(clipping, "_trial", trial)
-    search = clipping.Search("linear", norms=(1.0, 3.0, 2.0), rates=(5.0, 4.0), tuning_seeds=1)
+    search = clipping.Search("linear", norms=(1.0, 3.0, 2.0), rates=(5.0, 4.0))
     found = clipping.compare(Runner(tmp_path), "rules", {"adult": search}, range(2), [])
     assert found[["rule", "norm", "rate", "mean_class"]].to_numpy().tolist() == [
         ["bounded", 3, 5, 0.5],
