@@ -10,7 +10,7 @@ _MEMORY = (
     "a new run with fewer rows, columns, categories or parameters."
 )
 _DISK = "the disk is full. Free some space, or start a new run on another disk."
-_TORCH_PHRASES = "CPUAllocator", "std::bad_alloc", "CUDA out of memory"
+_TORCH_PHRASES = "CPUAllocator", "std::bad_alloc", "CUDA out of memory", "_ALLOC_FAILED"
 """Phrases in torch's out-of-memory errors. On a CPU, torch raises only a plain `RuntimeError`."""
 
 

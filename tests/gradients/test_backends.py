@@ -1,6 +1,7 @@
 """Every gradient backend, batch size and device gives the sums of one record at a time."""
 
 import copy
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.device import Device
-from flower_raco.core.gradients.general import OneByOne, Vectorised
+from flower_raco.core.gradients.general import OneByOne, UnfusedDropout, Vectorised
 from flower_raco.core.models.backend_choice import Backends
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.models.linear import Linear
@@ -39,10 +40,21 @@ from networks import (
 NO_VMAP = "attention", "recurrent", "branching", "own backward"
 
 
+@pytest.fixture
+def comparable_arithmetic(device):
+    """On a GPU, give plain torch our precision, and give every backend the same dropout masks."""
+    with ExitStack() as stack:
+        if device != "cpu":
+            stack.enter_context(Device(device).settings())
+            stack.enter_context(UnfusedDropout())
+        yield
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.integration
+@pytest.mark.usefixtures("comparable_arithmetic")
 def test_every_backend_and_batch_size_equals_one_record_at_a_time(name, device):
     spec, expected_backend, make = NETWORKS[name]
     inputs, labels = inputs_for(spec, 11), torch.arange(11) % 3
@@ -66,9 +78,7 @@ def test_every_backend_and_batch_size_equals_one_record_at_a_time(name, device):
             model.backends = Backends(training, prediction)
             broadcast = Broadcast(model.initial(), prices=np.zeros((3, 3)), clip=clip)
             found = network_sums(model, spec, inputs, labels, broadcast)
-            np.testing.assert_allclose(
-                found["gradient"], expected, atol=11 * 2**-15 if device == "cpu" else 5e-3
-            )
+            np.testing.assert_allclose(found["gradient"], expected, atol=11 * 2**-15)
             assert found["clip_count"] == 0.5
             np.testing.assert_allclose(
                 found["histogram"], counts - counts.mean(1, keepdims=True), atol=1e-9

@@ -126,6 +126,13 @@ def recurrent():
     return Made(step, recurrent=nn.LSTM(16, 16, 2, batch_first=True, dropout=0.2), **layers)
 
 
+def odd_shapes():
+    """Every kernel that needs padding gets rows whose length is no multiple of four."""
+    images = nn.Unflatten(1, (3, 7, 7)), nn.Conv2d(3, 5, 3), nn.GroupNorm(1, 5), nn.Flatten(2)
+    attention = nn.Linear(25, 10), nn.TransformerEncoderLayer(10, 2, 50, 0.0, batch_first=True)
+    return nn.Sequential(nn.Linear(6, 147), *images, *attention, nn.Flatten(), nn.Linear(50, 3))
+
+
 def looking_up():
     """It fails on a record whose numbers are no tokens of its table."""
     network = NETWORKS["first token"][2]()
@@ -174,6 +181,7 @@ MODELS = {
     "layered, copied": ({"classes": [0, 1, 2], "columns": TABLE}, reused, "Layered"),
     "layered, tokens": ({"classes": [0, 1, 2], **ARRAYS}, looking_up, "Layered"),
     "layered, recurrent": ({"classes": [0, 1, 2], **ARRAYS}, recurrent, "Layered"),
+    "layered, odd shapes": ({"classes": [0, 1, 2], **ARRAYS}, odd_shapes, "Layered"),
     "vectorised": ({"classes": [0, 1, 2], "columns": TABLE}, untraceable, "Vectorised"),
     "one by one": ({"classes": [0, 1, 2], **ARRAYS}, branches, "OneByOne"),
 }
@@ -253,11 +261,13 @@ FORMATS = {
 
 
 @cache
-def model_and_plans(name):
+def model_and_plans(name, device="cpu"):
     """A plan for each statistic that the model can release, under any noise that takes it."""
     data, make, path = MODELS[name]
     schema = Schema(label="y", **data)
-    model = ModelChoice(**({"module": make, "micro_batch": 8} if make else {})).build(schema)
+    model = ModelChoice(**({"module": make, "micro_batch": 8} if make else {})).build(
+        schema, device
+    )
     assert not make or type(model.backends.training.backend).__name__ == path
     plans = {}
     for statistic in STATISTICS:
@@ -373,6 +383,7 @@ CASES = [(m, f) for m in MODELS for f in FORMATS if MODELS[m][0]["columns"] in F
 CASES += [("query", file) for file in ("data.csv", "data.xlsx", "data.parquet", "frame")]
 ONE_FORMAT = {"additive": "data.csv", "layered, copied": "data.csv", "query of people": "data.csv"}
 ONE_FORMAT |= dict.fromkeys(["layered, tokens", "layered, recurrent"], "data.parquet")
+ONE_FORMAT["layered, odd shapes"] = "data.npz"
 ONE_FORMAT["pairs"] = "data.csv"
 ONE_FORMAT |= dict.fromkeys(["costs", "costs, layered"], "data.csv")
 CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == file]
@@ -386,11 +397,21 @@ LINEAR = "two classes", "regression", "query", "pairs", "weighted", "weighted re
 """Linear models that between them can release every statistic."""
 
 
-@pytest.mark.parametrize(("name", "file"), CASES)
+ON_A_GPU = {
+    name: pytest.param(name, file, "cuda", marks=pytest.mark.gpu)
+    for name, file in reversed(CASES)
+    if "external" not in name and name != "layered, tokens"  # A bad index ends a GPU's process.
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "device"), [*((*case, "cpu") for case in CASES), *ON_A_GPU.values()]
+)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.integration
-def test_one_person_more_adds_their_own_sums_and_nothing_else(tmp_path, name, file):
-    (model, plans), rng = model_and_plans(name), np.random.default_rng(CASES.index((name, file)))
+def test_one_person_more_adds_their_own_sums_and_nothing_else(tmp_path, name, file, device):
+    model, plans = model_and_plans(name) if device == "cpu" else model_and_plans(name, device)
+    rng = np.random.default_rng(CASES.index((name, file)))
     some_plan, reached = next(iter(plans.values())), set()
     has_kinds = MODELS[name][0]["columns"] is KINDS
     odd = ODD + 3 * ODD_OF_KINDS if has_kinds else ODD

@@ -15,8 +15,10 @@ from flower_raco.core.base.errors import UserError
 
 Result = TypeVar("Result")
 
-_CPU_BYTES, _GPU_BYTES = 2**25, 2**31
-"""The approximate memory for one micro-batch, on a CPU and on a GPU."""
+_CPU_BYTES = 2**25
+"""The approximate memory for one micro-batch on a CPU."""
+_GPU_SHARE = 1 / 4
+"""The share of a GPU's memory for one micro-batch. The rest is for records and other programs."""
 _REUSED_BYTES = 2**25 - 2**14
 """The size of a block that is allocated and freed once, to speed up later allocations.
 
@@ -55,8 +57,17 @@ class Device:
 
     @property
     def room(self) -> int:
-        """The approximate number of bytes that a micro-batch may use."""
-        return _CPU_BYTES if self.is_host else _GPU_BYTES
+        """The approximate number of bytes that a micro-batch may use.
+
+        On a GPU it is a share of what this process may allocate. The memory that happens to be
+        free is not used, because records that are already on the GPU would change it. The batch
+        size would then depend on a record, and so would every other record's rounding.
+        """
+        if self.is_host:
+            return _CPU_BYTES
+        index = torch.cuda.current_device() if self.torch.index is None else self.torch.index
+        allowed = torch.cuda.get_per_process_memory_fraction(index)
+        return int(_GPU_SHARE * allowed * torch.cuda.get_device_properties(index).total_memory)
 
     def tensor(self, array: DeviceArray) -> Tensor:
         """Return an array as a tensor on this device.
@@ -83,9 +94,9 @@ class Device:
     def settings(self) -> Iterator[None]:
         """Run a block under the torch settings that computing on records needs.
 
-        Matrix products use full precision, and gradients are enabled. Warnings are silenced, since
-        one could reveal a record. A GPU's fused attention is disabled, since it adds in no fixed
-        order. The caller's random generator is restored afterwards.
+        Matrix products and convolutions use full precision, and gradients are enabled. Warnings are
+        silenced, since one could reveal a record. A GPU's fused attention is disabled, since it
+        adds in no fixed order. The caller's random generator is restored afterwards.
         """
         backends: Any = torch.backends
         matmul = (backends.mkldnn if self.is_host else backends.cuda).matmul
@@ -96,6 +107,7 @@ class Device:
             torch.enable_grad(),
             torch.autocast(self.torch.type, enabled=False),
             nullcontext() if self.is_host else sdpa_kernel(SDPBackend.MATH),
+            _repeatable_cudnn(),
             warnings.catch_warnings(action="ignore"),
         ):
             matmul.fp32_precision = "ieee"
@@ -103,6 +115,28 @@ class Device:
                 yield
             finally:
                 matmul.fp32_precision = precision
+
+
+@contextmanager
+def _repeatable_cudnn() -> Iterator[None]:
+    """Make a GPU's convolutions and recurrent layers deterministic, and keep them out of TF32.
+
+    Torch has an older and a newer switch for TF32. Both are set, on any device, because
+    `torch.export` fails while they disagree, and the network would then lose its fastest backend.
+    """
+    cudnn: Any = torch.backends.cudnn
+    scopes = cudnn, cudnn.conv, cudnn.rnn
+    precisions = [scope.fp32_precision for scope in scopes]
+    choice = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = True, False, False
+    cudnn.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = choice
+        cudnn.allow_tf32 = precisions[1] == "tf32"
+        for scope, precision in zip(scopes, precisions, strict=True):
+            scope.fp32_precision = precision
 
 
 def unless_failing(work: Callable[[], Result]) -> Result | None:

@@ -21,7 +21,7 @@ from torch import Tensor, fx
 from torch.func import vmap
 from torch.utils._pytree import tree_map_only
 
-from flower_raco.core.gradients import tracing
+from flower_raco.core.gradients import alignment, tracing
 from flower_raco.core.gradients.tracing import aten, kind_of, shape_of
 
 Operation = Callable[..., Any]
@@ -37,6 +37,11 @@ _BATCH_RANKS = {
 }
 """For each layer, the numbers of input dimensions at which it treats the first axis as a batch."""
 _RESHAPING = {aten.view, aten.reshape, aten._unsafe_view, aten.squeeze, aten.unsqueeze}
+_REDUCING = {
+    *(aten.sum, aten.mean, aten.var, aten.std, aten.var_mean),
+    *(aten.linalg_vector_norm, aten.adaptive_avg_pool1d),
+}
+"""Operations that add up entries of their first input, in an order that alignment can change."""
 _USING_ONLY_SHAPE = {
     *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full),
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
@@ -86,17 +91,18 @@ def stacked_copies(value: Tensor, count: int) -> Tensor:
 
 
 def as_traced(node: fx.Node) -> Operation:
-    """Return a function that calls a traced operation unchanged, given its input nodes' values.
+    """Return a function that calls a traced operation, given its input nodes' values.
 
     Args:
-        node: The operation.
+        node: The operation. If `alignment` has an equivalent, that is called in its place.
     """
     sources = node.all_input_nodes
+    function: Any = alignment.REPLACEMENTS.get(kind_of(node), node.target)
 
     def apply(*values: Any) -> Any:
         value_of = dict(zip(sources, values, strict=True)).__getitem__
         args, keywords = fx.map_arg((node.args, node.kwargs), value_of)
-        return node.target(*args, **keywords)  # type: ignore[operator]
+        return function(*args, **keywords)
 
     return apply
 
@@ -159,6 +165,8 @@ def _takes_a_batch(node: fx.Node, per_record: Container[fx.Node]) -> bool:
 
 def _apply_by_vmap(node: fx.Node, per_record: Container[fx.Node], *values: Any) -> Any:
     axes = tuple(0 if source in per_record else None for source in node.all_input_nodes)
+    if kind_of(node) in _REDUCING and axes[0] == 0:
+        values = alignment.aligned_records(values[0]), *values[1:]
     result = vmap(as_traced(node), axes, randomness="same")(*_unstacked(node, per_record, values))
     return tree_map_only(Tensor, _stacked, result)
 

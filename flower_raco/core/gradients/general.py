@@ -13,6 +13,7 @@ from torch.func import functional_call, grad, vmap
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from flower_raco.core.gradients.alignment import Aligned
 from flower_raco.core.gradients.backend import GradientBackend, reseed
 from flower_raco.core.gradients.batching import may_index_other_records
 from flower_raco.core.gradients.clipping import Forward
@@ -82,7 +83,8 @@ class Vectorised(OneByOne):
 
     def _map(self, function: _BatchFunction, seed: int, *batches: Tensor) -> Sequence[Tensor]:
         reseed(seed, self.device)
-        return [values.reshape(len(batches[0]), -1) for values in function(*batches)]
+        with Aligned():
+            return [values.reshape(len(batches[0]), -1) for values in function(*batches)]
 
     def _logits(self, inputs: Tensor) -> Sequence[Tensor]:
         return [vmap(lambda record: self.network.logits(record[None]), randomness="same")(inputs)]
@@ -112,6 +114,21 @@ class Vectorised(OneByOne):
             for name, parameter in layer.named_parameters(prefix, False, remove_duplicate=False)
             if parameter.requires_grad
         }
+
+
+class UnfusedDropout(TorchDispatchMode):
+    """A context in which dropout draws its mask as it does on a CPU, and under `vmap`.
+
+    A GPU's fused kernel draws other masks from the same seed. Either kind is fit for training, but
+    two backends can be compared only if they draw the same masks.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not aten.native_dropout.default or args[2] is False or args[1] == 1:
+            return func(*args, **(kwargs or {}))
+        values, rate, _ = args
+        mask = values.new_empty(values.shape).bernoulli_(1 - rate)
+        return values * mask / (1 - rate), mask.bool()
 
 
 class _OperationWatcher(TorchDispatchMode):

@@ -66,10 +66,11 @@ class Layered(GradientBackend):
         }
         by_formula = {weight for layer in self._layers for weight in _formulas_for(layer)}
         self._copied = {node: index for node, index in trained.items() if node not in by_formula}
-        self._per_record = {*trace.inputs, *self._copied}
+        self.per_record = {*trace.inputs, *self._copied}
+        """The nodes whose values have a row for each record."""
         for node in trace.operations:
-            if node in self._layers or batching.is_per_record(node, self._per_record):
-                self._per_record.add(node)
+            if node in self._layers or batching.is_per_record(node, self.per_record):
+                self.per_record.add(node)
         self._last_user = {src: node for node in trace.operations for src in node.all_input_nodes}
 
     @property
@@ -103,7 +104,7 @@ class Layered(GradientBackend):
 
     def _apply(self, node: fx.Node, values: dict[fx.Node, Any], count: int, saved: _Saved) -> Any:
         """Run one traced operation on the batch, and put what its gradients need in `saved`."""
-        per_record = self._per_record
+        per_record = self.per_record
         inputs = {source: values[source] for source in node.all_input_nodes}
         if node in self._layers and input_of(node) not in per_record:  # Such as token positions.
             inputs[input_of(node)] = batching.stacked_copies(inputs[input_of(node)], count)
@@ -113,8 +114,6 @@ class Layered(GradientBackend):
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
                 self.operations[node] = _operation_for(node, per_record, list(inputs.values()))
         output = self.operations[node](*inputs.values())
-        if kind_of(node) is aten.conv2d and output.ndim == 4:  # Pooling is much faster this way.
-            output = output.contiguous(memory_format=torch.channels_last)
         if node in self._layers and output.requires_grad:
             saved[node] = inputs[input_of(node)].detach(), get_gradient_edge(output)
         return output
@@ -147,7 +146,16 @@ def _operation_for(
     if source and len(source.users) == 1 and kind_of(source) in _OVERWRITABLE:
         # Overwriting a view would bypass the edge at which the layer's gradient is read.
         return lambda output: output.relu() if output._is_view() else output.relu_()
-    return batching.batched(node, per_record, values)
+    operation = batching.batched(node, per_record, values)
+    if kind_of(node) is aten.conv2d and not per_record.intersection(node.all_input_nodes[1:]):
+        # With the channels last, a convolution and any pooling after it are several times as fast.
+        return lambda *tensors: _channels_last(operation(*map(_channels_last, tensors)))
+    return operation
+
+
+def _channels_last(values: Tensor) -> Tensor:
+    """Store images or kernels with their channels last. Any other tensor is returned as it is."""
+    return values.to(memory_format=torch.channels_last) if values.ndim == 4 else values
 
 
 def _layers_with_formulas(trace: tracing.Trace, trained: dict[fx.Node, int]) -> set[fx.Node]:

@@ -12,7 +12,7 @@ round, so that no good record is dropped.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from torch import Tensor
 from flower_raco.core.base.device import unless_failing, unless_record_is_bad
 from flower_raco.core.gradients.backend import GradientBackend
 from flower_raco.core.gradients.clipping import Forward, Gradients
-from flower_raco.core.gradients.per_parameter import NetworkGradients
 
 _Result = TypeVar("_Result")
 
@@ -71,24 +70,6 @@ class PaddedBackend:
     """The number of rows in every batch that the backend sees."""
     known_good: KnownGood
     """A synthetic case that is run after a failure. If it fails too, the machine is at fault."""
-
-    def rounding_evenly(self, probes: Tensor) -> Self:
-        """Find a batch size at which a record's result does not depend on its position.
-
-        Args:
-            probes: Synthetic records. A batch of copies of each must give bit-identical rows.
-
-        Returns:
-            A copy of this object. Its `size` is the largest power of two that passes the test and
-            does not exceed the current `size`.
-        """
-        size = 2 ** self.size.bit_length() // 2
-        while size > 1 and not all(
-            _rounds_evenly(self.backend, probe.expand(size, *probe.shape), check_sum=index == 0)
-            for index, probe in enumerate(probes)
-        ):
-            size //= 2
-        return type(self)(self.backend, size, self.known_good)
 
     def forward(self, inputs: Tensor, seed: int) -> Forward:
         """Run the forward pass. An error is raised only if the machine itself is failing.
@@ -180,29 +161,5 @@ class _RealGradients:
 
 def _zero_padded(values: Tensor, size: int) -> Tensor:
     """Append zeros along the last axis, up to a length of `size`."""
-    return torch.nn.functional.pad(values, (0, size - values.shape[-1]))
-
-
-def _rounds_evenly(backend: GradientBackend, copies: Tensor, check_sum: bool) -> bool:
-    """Return whether copies of one record get bit-identical logits and gradients.
-
-    With `check_sum`, the scaled sum over all copies must also equal one copy's term times the
-    number of copies, exactly.
-    """
-    logits, backward = backend.forward(copies.contiguous(), seed=0)
-    if not torch.is_grad_enabled():
-        return _has_equal_rows(logits.T)
-    gradients = backward(logits[:, :1].cos().expand_as(logits).contiguous())
-    assert isinstance(gradients, NetworkGradients)
-    tensors = [tensor for part in gradients.parts for tensor in part.tensors]
-    is_even = all(map(_has_equal_rows, (logits.T, gradients.norms, *tensors)))
-    if not (is_even and check_sum):
-        return is_even
-    scales = 1 / (1 + gradients.norms)
-    first = gradients.sum(_zero_padded(scales[:1], len(scales)))
-    return torch.equal(gradients.sum(scales), len(scales) * first)
-
-
-def _has_equal_rows(rows: Tensor) -> bool:
-    """Return whether every row equals the first. NaN counts as equal to NaN."""
-    return bool(((rows == rows[:1]) | (rows.isnan() & rows[:1].isnan())).all())
+    missing = size - values.shape[-1]
+    return torch.nn.functional.pad(values, (0, missing)) if missing else values

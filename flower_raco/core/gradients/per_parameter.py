@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from flower_raco.core.base import exact
+from flower_raco.core.gradients.alignment import aligned_records, padded_rows, summed_outer_products
 
 _BLOCK = 2**10
 """The most squares of a norm that are added in the network's precision. Blocks add up in double."""
@@ -27,6 +28,10 @@ The other half of the excess covers the rounding when a gradient is scaled.
 """
 _CHUNK_ENTRIES, _GPU_CHUNK_ENTRIES = 2**18, 2**26
 """How many gradient entries are processed at a time. On a CPU, this many stay in its cache."""
+_CHUNK_FACTORS = 2**17
+"""About how many entries of a dense layer's factors a CPU holds in double precision at a time."""
+_FEWEST_IN_CHUNK = 256
+"""The fewest records in such a chunk. A matrix product over fewer would wait for memory."""
 _MAX_SINGLE_PRECISION_ERROR = 2.0**-6
 """If positions * widths * machine epsilon exceeds this, `_norms_by_products` uses double precision.
 
@@ -139,25 +144,33 @@ class OuterProduct(ParameterGradient):
     def entries(self) -> int:
         return super().entries + self.has_bias * self.tensors[0].shape[1]
 
-    @property
+    @cached_property
     def norms(self) -> Tensor:
         return self._factor_norms[0] * self._factor_norms[1]
 
     def add(self, scales: Tensor, total: Tensor) -> None:
-        roots = (scales * self.norms * 2.0**exact.BITS).sqrt()
-        stretch = [(roots / norms).to(self.tensors[1].dtype) for norms in self._factor_norms]
-        left, right = ((self.tensors[i] * stretch[i][:, None]).int().double() for i in (0, 1))
-        # Two products with half of the records each are faster than one.
-        halves = math.gcd(len(left), 2), len(left) // math.gcd(len(left), 2), -1
-        products = (left.reshape(halves).mT @ right.reshape(halves)).sum(0)
-        _add(total[: products.numel()], self.arrange(products).long())
-        if self.has_bias:
-            _add(total[products.numel() :], (stretch[1].trunc().double() @ left).long())
+        stretches = (scales * self.norms * 2.0**exact.BITS).sqrt_() / self._factor_norms
+        stretches = stretches.to(self.tensors[1].dtype)[:, :, None]
+        bias_inputs = stretches[1, :, 0].int().double()
+        rows, columns = (factor.shape[1] for factor in self.tensors)
+        sums = scales.new_zeros(self.entries)
+        weights, biases = sums[: rows * columns].view(rows, columns), sums[rows * columns :]
+        step = max(_CHUNK_FACTORS // (rows + columns), _FEWEST_IN_CHUNK)
+        step = 2 ** (step - 1).bit_length() if total.is_cpu else len(scales)
+        for chunk in (slice(start, start + step) for start in range(0, len(scales), step)):
+            left = (self.tensors[0][chunk] * stretches[0, chunk]).int().double().T
+            weights.addmm_(left, (self.tensors[1][chunk] * stretches[1, chunk]).int().double())
+            if self.has_bias:
+                biases.addmv_(left, bias_inputs[chunk])
+            del left
+        _add(total[: rows * columns], self.arrange(weights).long())
+        _add(total[rows * columns :], biases.long())
 
     @cached_property
-    def _factor_norms(self) -> tuple[Tensor, Tensor]:
+    def _factor_norms(self) -> Tensor:
         left, right = map(_norms, self.tensors)
-        return left, (right * right + _NORM_MARGIN**2).sqrt() if self.has_bias else right
+        right = (right * right).add_(_NORM_MARGIN**2).sqrt_() if self.has_bias else right
+        return torch.stack([left, right])
 
 
 class OuterProductSum(ParameterGradient):
@@ -176,8 +189,8 @@ class OuterProductSum(ParameterGradient):
 
         def terms(rows: slice) -> Tensor:
             if left.shape[2] < right.shape[2]:  # Scale whichever factor is smaller.
-                return ((left[rows] * factors[rows]).mT @ right[rows]).flatten(1)
-            return (left[rows].mT @ (right[rows] * factors[rows])).flatten(1)
+                return summed_outer_products(left[rows] * factors[rows], right[rows])
+            return summed_outer_products(left[rows], right[rows] * factors[rows])
 
         _add_terms(terms, self, total)
 
@@ -240,7 +253,7 @@ def outer_products(
         return OuterProduct([left[:, 0], right[:, 0]], arrange)
     if 2 * positions * (rows + columns) <= rows * columns:
         return OuterProductSum([left, right], arrange)
-    return Full([(left.mT @ right).flatten(1)], arrange)
+    return Full([summed_outer_products(left, right)], arrange)
 
 
 def join_biases(parts: Sequence[ParameterGradient]) -> list[ParameterGradient]:
@@ -309,25 +322,27 @@ def _norms_by_products(left: Tensor, right: Tensor) -> Tensor:
     original = torch.finfo(right.dtype)
     if positions * widths * original.eps > _MAX_SINGLE_PRECISION_ERROR:
         left, right = left.double(), right.double()
-    products = [(factor @ factor.mT).double() for factor in (left, right)]
+    products = [(factor @ factor.mT).double() for factor in map(aligned_records, (left, right))]
     error = (widths + 2) * torch.finfo(right.dtype).eps / 2 * _NORM_MARGIN + positions**2 * 2.0**-52
     # With this floor, `error` also covers products that underflow. And because neither factor's
     # norm counts as less than the floor, the other cannot overflow when it is scaled by 1 / norm.
     floor = math.sqrt(2 * original.tiny / original.eps)
     lengths = [product.diagonal(dim1=1, dim2=2).sqrt() + floor for product in products]
-    uncancelled = (1 + 2 * error) * (lengths[0] * lengths[1]).sum(1)
-    squares = (products[0] * products[1]).sum((1, 2)).abs() + error * uncancelled**2
+    uncancelled = (1 + 2 * error) * padded_rows(lengths[0] * lengths[1]).sum(1)
+    by_pair = padded_rows((products[0] * products[1]).flatten(1))
+    squares = by_pair.sum(1).abs() + error * uncancelled**2
     forming_error = positions * torch.finfo(torch.float32).eps * uncancelled
     return _NORM_MARGIN * squares.sqrt() + forming_error + math.sqrt(original.tiny)
 
 
 def _norms(rows: Tensor) -> Tensor:
-    """Return upper bounds on the L2 norms along the last axis, in double precision."""
-    width = rows.shape[-1]
+    """Return an upper bound on the L2 norm of each row of a matrix, in double precision."""
+    width, rows = rows.shape[1], aligned_records(rows)
     in_blocks = (width - 1) // _BLOCK * _BLOCK
-    norms: Tensor = torch.linalg.vector_norm(rows[..., in_blocks:], dim=-1).double()
+    last_block = rows[:, in_blocks:] if in_blocks else rows
+    norms: Tensor = torch.linalg.vector_norm(last_block, dim=1).double()
     if in_blocks:
-        blocks = torch.linalg.vector_norm(rows[..., :in_blocks].unfold(-1, _BLOCK, _BLOCK), dim=-1)
-        norms = (norms.square() + blocks.double().square().sum(-1)).sqrt()
+        blocks = torch.linalg.vector_norm(rows[:, :in_blocks].unfold(1, _BLOCK, _BLOCK), dim=2)
+        norms = (norms.square() + padded_rows(blocks.double().square()).sum(1)).sqrt()
     # The last term covers squares that underflow to zero.
-    return _NORM_MARGIN * norms + math.sqrt(width * torch.finfo(rows.dtype).tiny)
+    return norms.mul_(_NORM_MARGIN).add_(math.sqrt(width * torch.finfo(rows.dtype).tiny))

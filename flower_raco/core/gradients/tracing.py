@@ -119,6 +119,26 @@ def kind_of(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", node.target)
 
 
+def name_of(node: fx.Node) -> str:
+    """Return an operation's name without its namespace and overload, such as "add".
+
+    Args:
+        node: A node that calls one of torch's operations.
+    """
+    return str(node.target).removeprefix("aten.").rpartition(".")[0]
+
+
+def described(node: fx.Node) -> str:
+    """Name an operation and the innermost layer that calls it, for a message.
+
+    Args:
+        node: A node that calls one of torch's operations.
+    """
+    layers = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
+    layer = layers[-1].removeprefix("module").removeprefix(".") if layers else ""
+    return f"{name_of(node)} in the layer {layer!r}" if layer else name_of(node)
+
+
 def arguments_of(node: fx.Node) -> dict[str, Any]:
     """Return an operation's arguments by name, with the defaults filled in.
 

@@ -4,6 +4,7 @@ The options are tried on synthetic records, so no real record affects the choice
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -14,14 +15,17 @@ from torch import Tensor
 from flower_raco.core.base.device import Device, unless_failing
 from flower_raco.core.base.errors import UserError, as_user_error
 from flower_raco.core.gradients.backend import GradientBackend, NetworkAdapter
-from flower_raco.core.gradients.general import OneByOne, Vectorised
+from flower_raco.core.gradients.general import OneByOne, UnfusedDropout, Vectorised
 from flower_raco.core.gradients.layered import Layered
 from flower_raco.core.gradients.padded import KnownGood, PaddedBackend
+from flower_raco.core.gradients.probe import largest_even_size
 from flower_raco.core.gradients.tracing import trace_network
 from flower_raco.core.models.validation import Traits, sharing_copy, synthetic_records, trial_logits
 
-_MAX_BATCH = 1024
-"""The largest batch size that is chosen automatically."""
+_MAX_BATCH, _MAX_GPU_BATCH = 1024, 4096
+"""The largest batch size that is chosen automatically, on a CPU and on a GPU."""
+_AMPLE_BATCH, _CACHE_BYTES = 512, 2**23
+"""On a CPU, a batch of this size hides Python's overhead. A larger one must fit in the cache."""
 _EFFICIENT_BATCH = 32
 """The smallest efficient batch size. Below it, each parameter's fixed overhead is noticeable."""
 _MAX_BYTES = 2**30
@@ -74,9 +78,9 @@ def choose_backends(
         # The reference does not batch records, so padding its batches would only waste time.
         chosen = unbatched = PaddedBackend(reference, 1, known_good)
         if (faster := _faster_than(reference, examples)) is not None:
-            size = micro_batch or _size_that_fits(faster, traits.activations, device.room)
+            size = micro_batch or _size_that_fits(faster, traits.activations, device)
             probes = rounding_probes(unbatched)
-            chosen = PaddedBackend(faster, size, known_good).rounding_evenly(probes)
+            chosen = PaddedBackend(faster, largest_even_size(faster, probes, size), known_good)
         # If this check of the machine could never pass, one bad record would fail a whole round.
         known_good.run(chosen.backend, chosen.size)
         return chosen
@@ -107,11 +111,13 @@ def rounding_probes(padded: PaddedBackend) -> Tensor:
         return probes[[bool(padded.forward(p[None], 0).logits.isfinite().all()) for p in probes]]
 
 
-def _size_that_fits(backend: GradientBackend, activations: int, room: int) -> int:
-    """Return how many records' activations and stored gradients fit in `room` bytes."""
+def _size_that_fits(backend: GradientBackend, activations: int, device: Device) -> int:
+    """Return how many records' activations and stored gradients fit in the device's room."""
     record_bytes = backend.trained[0].itemsize * (3 * activations + 2 * backend.full_entries)
     efficient = min(_EFFICIENT_BATCH, _MAX_BYTES // record_bytes)
-    return min(max(room // record_bytes, efficient, 1), _MAX_BATCH)
+    in_cache = min(max(_CACHE_BYTES // record_bytes, _AMPLE_BATCH), _MAX_BATCH)
+    largest = in_cache if device.is_host else _MAX_GPU_BATCH
+    return min(max(device.room // record_bytes, efficient, 1), largest)
 
 
 def _faster_than(reference: OneByOne, examples: Tensor) -> GradientBackend | None:
@@ -140,8 +146,9 @@ def _candidates(network: NetworkAdapter, outputs: int, record: Tensor) -> Iterat
 
 def _results(backend: GradientBackend, examples: Tensor) -> list[Tensor]:
     """Compute what backends are compared on: logits, and any gradient norms and clipped sum."""
-    logits, backward = backend.forward(examples, seed=0)
-    if not torch.is_grad_enabled():
-        return [logits]
-    gradients = backward(logits.cos())
+    with nullcontext() if examples.is_cpu else UnfusedDropout():  # type: ignore[no-untyped-call]
+        logits, backward = backend.forward(examples, seed=0)
+        if not torch.is_grad_enabled():
+            return [logits]
+        gradients = backward(logits.cos())
     return [logits, gradients.norms, gradients.sum(1 / (1 + gradients.norms)).double()]

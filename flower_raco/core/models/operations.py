@@ -20,7 +20,13 @@ from torch import Tensor, fx
 from flower_raco.core.gradients.backend import GradientBackend
 from flower_raco.core.gradients.batching import as_traced
 from flower_raco.core.gradients.layered import Layered
-from flower_raco.core.gradients.tracing import arguments_of, dropout_mask, shape_of
+from flower_raco.core.gradients.tracing import (
+    arguments_of,
+    described,
+    dropout_mask,
+    name_of,
+    shape_of,
+)
 from flower_raco.core.spec.inputs import Inputs
 
 
@@ -149,7 +155,7 @@ def value_dependent_operations(
         if known.is_constant(node):
             known.add_constant(node, values[node])
         elif risk := known.risk_of(node):
-            found.append(f"{_described(node)}, {risk}")
+            found.append(f"{described(node)}, {risk}")
         else:
             known.narrow(node, known.result_bounds(node))
     return found
@@ -218,7 +224,7 @@ class _Knowledge:
         limits = _type_range(node)
         if not limits:
             return None
-        name, call = _name(node), arguments_of(node)
+        name, call = name_of(node), arguments_of(node)
         if name in ("argmax", "argmin", "argsort"):
             return _Bounds(0, _length(call["self"], call["dim"]) - 1)
         if name == "one_hot":
@@ -283,7 +289,7 @@ class _Knowledge:
 
     def _indexes_safely(self, node: fx.Node) -> bool:
         """Return whether an indexing operation always stays in range, and has a fixed size."""
-        name, call = _name(node), arguments_of(node)
+        name, call = name_of(node), arguments_of(node)
         if name == "embedding":  # A sparse gradient's size depends on how many tokens are padding.
             rows = _length(call["weight"], 0)
             return not call["sparse"] and self._lies_within(call["indices"], 0, rows - 1)
@@ -323,19 +329,9 @@ def _length(node: fx.Node, axis: int | None) -> int:
     return math.prod(shape) if axis is None or not shape else shape[axis]
 
 
-def _name(node: fx.Node) -> str:
-    """Return an operation's name without its namespace and overload, such as "add"."""
-    return str(node.target).removeprefix("aten.").rpartition(".")[0]
-
-
 def _is_in(node: fx.Node, names: frozenset[str]) -> bool:
     """Return whether a node calls one of torch's built-in operations with one of these names."""
     is_built_in = getattr(node.target, "namespace", None) == "aten"
-    return is_built_in and (_name(node) in names or str(node.target).removeprefix("aten.") in names)
-
-
-def _described(node: fx.Node) -> str:
-    """Name an operation and the innermost layer that calls it, for an error message."""
-    layers = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
-    layer = layers[-1].removeprefix("module").removeprefix(".") if layers else ""
-    return f"{_name(node)} in the layer {layer!r}" if layer else _name(node)
+    return is_built_in and (
+        name_of(node) in names or str(node.target).removeprefix("aten.") in names
+    )
