@@ -1,15 +1,19 @@
 """One more record never changes how the other records' numbers round."""
 
-from unittest.mock import Mock
+from itertools import pairwise
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from flower_raco.core.gradients import alignment, per_parameter
 from flower_raco.core.gradients.clipping import Forward
 from flower_raco.core.gradients.general import OneByOne
 from flower_raco.core.gradients.padded import PaddedBackend
+from flower_raco.core.gradients.probe import largest_even_size
+from flower_raco.core.gradients.tracing import aten
 from flower_raco.core.models.backend_choice import Backends, rounding_probes
 from flower_raco.core.records.records import Records
 from flower_raco.core.statistics.broadcast import Broadcast
@@ -19,6 +23,7 @@ from helpers import dense_rows, exact_sums, job, summation_of
 from networks import (
     DEVICES,
     FLAT,
+    NETWORKS,
     ONLY_COUNTS,
     STEP,
     Made,
@@ -27,6 +32,8 @@ from networks import (
     built,
     inputs_for,
     network_sums,
+    partly_without_gradient,
+    two,
 )
 
 
@@ -90,9 +97,7 @@ def test_a_backend_that_rounds_by_position_gets_smaller_batches():
             return logits * (1 + 1e-7 * (torch.arange(len(inputs)) >= 4)), backward
 
     backend = Uneven(adapted(nn.Linear(6, 3)), 3)
-    assert (
-        PaddedBackend(backend, 30, known_good=None).rounding_evenly(inputs_for(FLAT, 2)).size == 4
-    )
+    assert largest_even_size(backend, inputs_for(FLAT, 2), 30) == 4
 
 
 def test_a_backend_that_rounds_only_some_records_by_position_gets_smaller_batches():
@@ -106,7 +111,110 @@ def test_a_backend_that_rounds_only_some_records_by_position_gets_smaller_batche
     )
     probes = rounding_probes(model.backends.training)
     with torch.no_grad():
-        assert PaddedBackend(backend, 32, known_good=None).rounding_evenly(probes).size == 4
+        assert largest_even_size(backend, probes, 32) == 4
+
+
+def test_a_backend_whose_rounding_depends_on_the_neighbours_gets_smaller_batches():
+    """Copies of one record cannot show this. A convolution by Fourier transform could do it."""
+
+    def forward(x, seed):
+        return Forward((x + 1e-6 * x.abs().max() * (len(x) > 2)).T, None)
+
+    with torch.no_grad():
+        assert largest_even_size(Mock(forward=forward), inputs_for(FLAT, 9), 32) == 2
+
+
+def tilted(rows):
+    return rows * (1 + 1e-6 * (torch.arange(len(rows)) >= 2).view(-1, *[1] * (rows.ndim - 1)))
+
+
+def tilted_backward(x, weight, bias):
+    if x.requires_grad and len(weight) == 5:
+        x = x.clone()
+        x.register_hook(tilted)
+    return alignment.dense(x, weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("fault", "culprit"),
+    [
+        (
+            patch.dict(
+                alignment.REPLACEMENTS,
+                {
+                    aten.linear: lambda x, w, b: (tilted if len(w) == 5 else torch.clone)(
+                        alignment.dense(x, w, b)
+                    )
+                },
+            ),
+            "linear in the layer '1'",
+        ),
+        (
+            patch.dict(alignment.REPLACEMENTS, {aten.linear: tilted_backward}),
+            "the backward pass of linear in the layer '1'",
+        ),
+        (
+            patch.object(
+                per_parameter,
+                "aligned_records",
+                lambda rows: tilted(rows) if rows.shape[1] == 6 else rows,
+            ),
+            "the gradient of '0.weight'",
+        ),
+    ],
+)
+def test_the_owner_is_told_which_layer_shrinks_the_batch_and_at_what_cost(fault, culprit):
+    model = built(
+        lambda: nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 5), nn.Linear(5, 3)),
+        FLAT,
+        micro_batch=64,
+    )
+    expected = rf"batches of 2 and not 64, which takes about [\d.]+ times .* machine, {culprit} "
+    with fault, pytest.warns(UserWarning, match=expected):
+        model.prepare()
+
+
+def test_the_owner_is_told_of_a_network_that_cannot_be_batched():
+    spec, _, make = NETWORKS["own backward"]
+    with pytest.warns(UserWarning, match=r"one record at a time, which takes [\d.]+ ms"):
+        built(make, spec).prepare()
+
+
+def dense(*widths):
+    return nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(widths)))
+
+
+ODD_SHAPES = {
+    "50 units": ([130], 3, lambda: dense(130, 50, 3)),
+    "one logit": ([201], 2, lambda: dense(201, 4, 1)),
+    "11 classes": ([1025], 11, lambda: dense(1025, 250, 11)),
+    "convolution": (
+        [1, 15, 15],
+        3,
+        lambda: nn.Sequential(nn.Conv2d(1, 5, 3), nn.Flatten(), nn.Linear(845, 3)),
+    ),
+    "attention": (
+        [13, 10],
+        3,
+        lambda: nn.Sequential(
+            nn.TransformerEncoderLayer(10, 2, 50, batch_first=True), nn.Flatten(), nn.Linear(130, 3)
+        ),
+    ),
+    "no trace, dropout": (
+        [7],
+        3,
+        lambda: nn.Sequential(
+            nn.Dropout(0.2), Made(partly_without_gradient, **two((7, 50), (50, 3)))
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ODD_SHAPES)
+def test_odd_widths_keep_the_whole_batch(name, device):
+    shape, classes, make = ODD_SHAPES[name]
+    assert built(make, {"shape": shape}, device, classes, micro_batch=32).micro_batch == 32
 
 
 def test_one_row_would_displace_few_others_even_if_a_kernel_were_uneven():

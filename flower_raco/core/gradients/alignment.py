@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _ENTRIES = 16
-"""The multiple to which rows are padded. In single precision it fills the widest vector register."""
+"""The multiple to which rows are padded. It fills the widest vector register with floats."""
 
 
 def padded_rows(values: Tensor) -> Tensor:

@@ -70,6 +70,8 @@ class PaddedBackend:
     """The number of rows in every batch that the backend sees."""
     known_good: KnownGood
     """A synthetic case that is run after a failure. If it fails too, the machine is at fault."""
+    slowdown: str | None = None
+    """If `size` is far below what would fit, a message that says why, and what that costs."""
 
     def forward(self, inputs: Tensor, seed: int) -> Forward:
         """Run the forward pass. An error is raised only if the machine itself is failing.

@@ -3,8 +3,10 @@
 The options are tried on synthetic records, so no real record affects the choice.
 """
 
+import timeit
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +20,7 @@ from flower_raco.core.gradients.backend import GradientBackend, NetworkAdapter
 from flower_raco.core.gradients.general import OneByOne, UnfusedDropout, Vectorised
 from flower_raco.core.gradients.layered import Layered
 from flower_raco.core.gradients.padded import KnownGood, PaddedBackend
-from flower_raco.core.gradients.probe import largest_even_size
+from flower_raco.core.gradients.probe import largest_even_size, uneven_step
 from flower_raco.core.gradients.tracing import trace_network
 from flower_raco.core.models.validation import Traits, sharing_copy, synthetic_records, trial_logits
 
@@ -37,6 +39,19 @@ A kernel whose rounding does depend on it can agree on several records by luck, 
 """
 _TOLERANCE = 2e-2
 """The relative difference allowed from running one record at a time. Rounding can flip a ReLU."""
+_NOTABLE_SHRINKING = 4
+"""The network's owner is told if its batch is at least this many times smaller than would fit."""
+_UNEVEN = (
+    "the network runs in batches of {size} and not {wanted}, which takes about {cost:.1f} times as "
+    "long for each record. On this machine, {step} rounds differently from one record of a larger "
+    "batch to the next, which the privacy guarantee forbids. Widths that are multiples of 16 "
+    "usually prevent that"
+)
+_UNBATCHED = (
+    "the network runs on one record at a time, which takes {:.2g} ms for each record in each step. "
+    "It cannot be batched safely: the usual causes are a branch on a tensor's value, .item(), and "
+    "a custom backward pass"
+)
 
 
 class Backends(NamedTuple):
@@ -77,10 +92,12 @@ def choose_backends(
         reference = OneByOne(network, traits.outputs)
         # The reference does not batch records, so padding its batches would only waste time.
         chosen = unbatched = PaddedBackend(reference, 1, known_good)
-        if (faster := _faster_than(reference, examples)) is not None:
-            size = micro_batch or _size_that_fits(faster, traits.activations, device)
-            probes = rounding_probes(unbatched)
-            chosen = PaddedBackend(faster, largest_even_size(faster, probes, size), known_good)
+        faster = _faster_than(reference, examples)
+        wanted = micro_batch or _size_that_fits(faster or reference, traits.activations, device)
+        if faster is not None:
+            chosen = _rounding_evenly(faster, wanted, rounding_probes(unbatched), known_good)
+        elif wanted >= _NOTABLE_SHRINKING:
+            chosen = replace(unbatched, slowdown=_UNBATCHED.format(_milliseconds(unbatched)))
         # If this check of the machine could never pass, one bad record would fail a whole round.
         known_good.run(chosen.backend, chosen.size)
         return chosen
@@ -109,6 +126,32 @@ def rounding_probes(padded: PaddedBackend) -> Tensor:
     probes = torch.as_tensor(records, device=padded.backend.device)
     with torch.no_grad():
         return probes[[bool(padded.forward(p[None], 0).logits.isfinite().all()) for p in probes]]
+
+
+def _rounding_evenly(
+    backend: GradientBackend, wanted: int, probes: Tensor, known_good: KnownGood
+) -> PaddedBackend:
+    """Give a backend the largest batch, up to `wanted`, in which all records round alike."""
+    chosen = PaddedBackend(backend, largest_even_size(backend, probes, wanted), known_good)
+    if wanted < _NOTABLE_SHRINKING * chosen.size:
+        return chosen
+    slowdown = _UNEVEN.format(
+        size=chosen.size,
+        wanted=wanted,
+        step=uneven_step(backend, probes, 2 * chosen.size),
+        cost=_milliseconds(chosen) / _milliseconds(replace(chosen, size=wanted)),
+    )
+    return replace(chosen, slowdown=slowdown)
+
+
+def _milliseconds(padded: PaddedBackend) -> float:
+    """Time a pass on synthetic records, and return the least of a few times for each record."""
+
+    def run() -> None:
+        padded.known_good.run(padded.backend, padded.size)
+        padded.known_good.record.cpu()  # This waits for a GPU to finish.
+
+    return 1000 * min(timeit.repeat(run, number=1, repeat=3)) / padded.size
 
 
 def _size_that_fits(backend: GradientBackend, activations: int, device: Device) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -79,11 +80,14 @@ class Network(Model):
         """The ways to run the network (gradient backends) for training and for predicting.
 
         They are tested with a little noise on the weights, because weights of zero could hide a
-        backend's wrong results.
+        backend's wrong results. If the network must run in small batches, a warning says why.
         """
         noise = np.random.default_rng(0).normal(0, 1e-3, len(self._initial))
         with self._temporarily(self._initial + noise):
-            return choose_backends(self.adapter, self._traits, self.device, self._max_batch)
+            chosen = choose_backends(self.adapter, self._traits, self.device, self._max_batch)
+        if slowdown := min(chosen, key=lambda padded: padded.size).slowdown:
+            warnings.warn(slowdown, stacklevel=1)
+        return chosen
 
     @property
     def predicts_as_it_trains(self) -> bool:
