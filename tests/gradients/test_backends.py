@@ -115,7 +115,8 @@ def test_no_layer_below_the_first_trained_one_has_a_backward_pass():
     forward = backend.forward(inputs_for(FLAT, 8), seed=0)
     with FlopCounterMode(display=False) as counter:
         forward.backward(forward.logits)
-    assert counter.get_total_flops() == 2 * 8 * 16 * 3  # From the logits to the layer before them.
+    # Only from the logits, which are padded to 16, to the layer before them.
+    assert counter.get_total_flops() == 2 * 8 * 16 * 16
 
 
 def test_a_step_without_penalties_counts_the_predictions_of_its_training_pass():

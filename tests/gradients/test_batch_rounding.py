@@ -156,8 +156,8 @@ def tilted_backward(x, weight, bias):
         (
             patch.object(
                 per_parameter,
-                "aligned_records",
-                lambda rows: tilted(rows) if rows.shape[1] == 6 else rows,
+                "_norms",
+                lambda rows: (tilted if rows.shape[1] == 6 else abs)(rows.double().norm(dim=1)),
             ),
             "the gradient of '0.weight'",
         ),

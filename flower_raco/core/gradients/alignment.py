@@ -113,4 +113,6 @@ class Aligned(TorchFunctionMode):
     """A context in which a network's own code calls the `REPLACEMENTS` of torch's functions."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+        if func not in REPLACEMENTS:
+            return func(*args, **(kwargs or {}))
+        return REPLACEMENTS[func](*args, **(kwargs or {})).contiguous()  # It may be viewed next.

@@ -98,6 +98,8 @@ def as_traced(node: fx.Node) -> Operation:
     """
     sources = node.all_input_nodes
     function: Any = alignment.REPLACEMENTS.get(kind_of(node), node.target)
+    if function in (aten.view.default, aten._unsafe_view.default):
+        function = torch.reshape  # The traced view may not be possible in an aligned layout.
 
     def apply(*values: Any) -> Any:
         value_of = dict(zip(sources, values, strict=True)).__getitem__

@@ -116,7 +116,7 @@ class Vectorised(OneByOne):
         }
 
 
-class UnfusedDropout(TorchDispatchMode):
+class UnfusedDropout(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """A context in which dropout draws its mask as it does on a CPU, and under `vmap`.
 
     A GPU's fused kernel draws other masks from the same seed. Either kind is fit for training, but

@@ -94,6 +94,8 @@ class PaddedBackend:
         def backward(logit_gradients: Tensor) -> Gradients:
             upstream = _zero_padded(logit_gradients, self.size)
             gradients = unless_failing(lambda: whole.backward(upstream)) if whole else None
+            if gradients is not None and count == self.size:
+                return gradients
             failed = batch.new_zeros(self.size, dtype=torch.bool)
             if gradients is None:
                 gradients, failed = self._without_failures(

@@ -146,25 +146,25 @@ class OuterProduct(ParameterGradient):
 
     @cached_property
     def norms(self) -> Tensor:
-        return self._factor_norms[0] * self._factor_norms[1]
+        return torch.mul(*self._factor_norms.unbind())
 
     def add(self, scales: Tensor, total: Tensor) -> None:
-        stretches = (scales * self.norms * 2.0**exact.BITS).sqrt_() / self._factor_norms
-        stretches = stretches.to(self.tensors[1].dtype)[:, :, None]
-        bias_inputs = stretches[1, :, 0].int().double()
+        roots = (scales * self.norms).mul_(2.0**exact.BITS).sqrt_()
+        stretches = (roots / self._factor_norms).to(self.tensors[1].dtype).unsqueeze(2)
         rows, columns = (factor.shape[1] for factor in self.tensors)
-        sums = scales.new_zeros(self.entries)
-        weights, biases = sums[: rows * columns].view(rows, columns), sums[rows * columns :]
         step = max(_CHUNK_FACTORS // (rows + columns), _FEWEST_IN_CHUNK)
         step = 2 ** (step - 1).bit_length() if total.is_cpu else len(scales)
-        for chunk in (slice(start, start + step) for start in range(0, len(scales), step)):
-            left = (self.tensors[0][chunk] * stretches[0, chunk]).int().double().T
-            weights.addmm_(left, (self.tensors[1][chunk] * stretches[1, chunk]).int().double())
+        weights, biases = scales.new_zeros(rows, columns), scales.new_zeros(rows)
+        chunks = (each.split(step) for each in (*self.tensors, *stretches.unbind()))
+        for left, right, left_stretch, right_stretch in zip(*chunks, strict=True):
+            left = (left * left_stretch).int().double().T
+            weights.addmm_(left, (right * right_stretch).int().double())
             if self.has_bias:
-                biases.addmv_(left, bias_inputs[chunk])
-            del left
+                biases.addmv_(left, right_stretch.int().double().view(-1))
+        del left
         _add(total[: rows * columns], self.arrange(weights).long())
-        _add(total[rows * columns :], biases.long())
+        if self.has_bias:
+            _add(total[rows * columns :], biases.long())
 
     @cached_property
     def _factor_norms(self) -> Tensor:
@@ -220,7 +220,7 @@ class NetworkGradients:
             scales: The factor for each record. It must not exceed 1 / that record's norm.
             onto: The result of an earlier call, to which this sum is added in place.
         """
-        parts, is_bad = self.parts, ~self.norms.isfinite()
+        parts, is_bad = self.parts, self.norms.isnan()
 
         def zeroed(rows: Tensor) -> Tensor:
             return rows.clone().masked_fill_(is_bad.view(-1, *[1] * (rows.ndim - 1)), 0)
@@ -337,7 +337,8 @@ def _norms_by_products(left: Tensor, right: Tensor) -> Tensor:
 
 def _norms(rows: Tensor) -> Tensor:
     """Return an upper bound on the L2 norm of each row of a matrix, in double precision."""
-    width, rows = rows.shape[1], aligned_records(rows)
+    width = rows.shape[1]
+    rows = rows if rows.is_cpu else aligned_records(rows)  # A CPU's norm ignores the alignment.
     in_blocks = (width - 1) // _BLOCK * _BLOCK
     last_block = rows[:, in_blocks:] if in_blocks else rows
     norms: Tensor = torch.linalg.vector_norm(last_block, dim=1).double()

@@ -30,7 +30,7 @@ def largest_even_size(backend: GradientBackend, probes: Tensor, limit: int) -> i
     Returns:
         The largest power of two, up to `limit`, that passes the tests.
     """
-    size = 2 ** limit.bit_length() // 2
+    size: int = 2 ** limit.bit_length() // 2
     while size > 1 and not _passes(backend, probes, size):
         size //= 2
     return size
