@@ -74,11 +74,12 @@ class Task:
     by_site: bool = False
 
     def __post_init__(self) -> None:
-        from flower_raco.queries.asking import QUERIES
+        if self.is_query:  # The queries take a while to import, which a training run is spared.
+            from flower_raco.queries.asking import QUERIES
 
-        known = *_TRAINING_COMMANDS, "validate", *QUERIES
-        if self.command not in known:
-            raise UserError(f"unknown command {self.command!r}; {suggestion(self.command, known)}")
+            if self.command not in QUERIES:
+                hint = suggestion(self.command, (*_TRAINING_COMMANDS, "validate", *QUERIES))
+                raise UserError(f"unknown command {self.command!r}; {hint}")
         for command, names in _OWNERS.items():
             given = [_flag(name) for name in names if self._is_given(name)]
             if given and command != self.command:

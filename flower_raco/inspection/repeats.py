@@ -32,6 +32,8 @@ from flower_raco.inspection.sources import read_whole_source
 
 _SAVED_INDEX = re.compile(r"(unnamed: \d+)?")
 """Matches the normalised title of a data frame's index that was saved to a file as a column."""
+_ODD_MIXER = np.uint64(0x9E3779B97F4A7C15)
+"""2**64 over the golden ratio. A product with it spreads each bit of a hash over the higher."""
 _EXACT_IN_A_FLOAT = 2**53
 _MIN_COPIED_ROWS, _MIN_COPIED_SHARE = 20, 0.25
 """How many of a class's different rows must recur, and what share, to suggest oversampling.
@@ -166,18 +168,22 @@ def _encoded_hashes(records: Records) -> Ints:
         return np.array([hash(row.tobytes()) for row in inputs], np.int64)
     hashes = np.zeros(len(records), np.uint64)
     for column in (*inputs.numbers.T, *inputs.places):
-        hashes = pd.util.hash_array(hashes) ^ pd.util.hash_array(column)
+        hashes ^= column.view(f"u{column.itemsize}")
+        hashes *= _ODD_MIXER
+        hashes ^= hashes >> np.uint64(32)
     return hashes.view(np.int64)
 
 
 def _recurring_classes(rows: Ints, labels: Ints) -> list[int]:
     """Return the classes whose rows, given as hashes, recur far more than the largest class's."""
-    counts = pd.DataFrame({"label": labels, "row": rows}).value_counts()
-    by_class = (counts > 1).groupby("label")
-    different, recurring, shares = by_class.size(), by_class.sum(), by_class.mean()
-    usual = shares.iloc[different.argmax()] if len(rows) else 0.0
-    least_share = max(_MIN_COPIED_SHARE, _ABOVE_CHANCE * usual)
-    return list(shares.index[(recurring >= _MIN_COPIED_ROWS) & (shares >= least_share)])
+    if not len(rows):
+        return []
+    classes = np.flatnonzero(np.bincount(labels))
+    copies = [np.unique(rows[labels == label], return_counts=True)[1] for label in classes]
+    different, recurring = np.array([(len(each), (each > 1).sum()) for each in copies]).T
+    shares = recurring / different
+    least_share = max(_MIN_COPIED_SHARE, _ABOVE_CHANCE * shares[different.argmax()])
+    return list(classes[(recurring >= _MIN_COPIED_ROWS) & (shares >= least_share)])
 
 
 def _probability_of_match(rows: pd.DataFrame) -> float:

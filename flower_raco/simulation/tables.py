@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self, cast
 
 import pandas as pd
+import pyarrow as pa
 
 from flower_raco.coordinator.checkpoint import read_checkpoint
 from flower_raco.core.base.arrays import Ints
@@ -251,6 +252,7 @@ class OwnerTables:
     ) -> list[Records]:
         """Return each site's checked records, from its own table or from the one that is split."""
         records = self._records(sources)
+        pa.default_memory_pool().release_unused()  # Arrow would keep the memory of the cells' text.
         if use == "training" and not any(map(len, records)):
             raise UserError(f"{source_name(self.training[0])} has no rows that can be used")
         self._require_no_repeats(sources, records, simulator, use)

@@ -1,10 +1,16 @@
 import math
 
 import pytest
+from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
 from opacus.accountants import PRVAccountant
 from scipy.stats import norm
 
-from flower_raco.core.privacy.accounting import epsilon_of, mu_squared
+from flower_raco.core.privacy.accounting import (
+    epsilon_of,
+    gaussian_allowance,
+    gaussian_epsilon,
+    mu_squared,
+)
 from flower_raco.core.privacy.plan import Part, Release
 from flower_raco.job.planning import make_plan
 
@@ -17,6 +23,18 @@ def opacus_epsilon(releases, delta):
     accountant = PRVAccountant()
     accountant.history = [(r.noise_multiplier, r.sample_rate, count) for r, count in releases]
     return accountant.get_epsilon(delta, eps_error=0.003)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:dp_accounting")
+@pytest.mark.parametrize("delta", [1e-14, 1e-5, 0.3, 0.999])
+def test_the_gaussian_formula_is_solved_as_dp_accounting_solves_it(delta):
+    for epsilon in (1e-4, 0.05, 1.0, 8.0, 1_500.0):
+        expected = get_sigma_gaussian(epsilon, delta, tol=1e-15) ** -2
+        assert gaussian_allowance(epsilon, delta) == pytest.approx(expected, rel=1e-8, abs=0)
+    for mu in (1e-9, 1e-4, 0.3, 5.0, 1_000.0):
+        expected = get_epsilon_gaussian(1 / mu, delta)
+        assert gaussian_epsilon(mu**2, delta) == pytest.approx(expected, rel=1e-9, abs=1e-11)
+    assert (gaussian_epsilon(0.0, delta), gaussian_epsilon(math.inf, delta)) == (0, math.inf)
 
 
 @pytest.mark.parametrize("epsilon", [0.05, 1.0, 50.0])

@@ -3,12 +3,13 @@
 Gaussian noise is measured by mu, the sensitivity divided by the noise's standard deviation. The
 squared mus of unsampled Gaussian releases add up exactly.
 
-Importing dp-accounting takes seconds, so each function imports it when called. No round of a run
-calls these functions.
+Their total has a closed form. Anything else is composed by dp-accounting, which takes a second to
+import. Each function imports its library when called, and no round of a run calls these functions.
 """
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
 
 from flower_raco.core.base.errors import UserError
@@ -103,11 +104,9 @@ def gaussian_allowance(epsilon: float, delta: float) -> float:
         epsilon: The budget's epsilon. It is capped at `largest_epsilon`.
         delta: The budget's delta.
     """
-    from dp_accounting import get_sigma_gaussian
-
-    return (
-        float(get_sigma_gaussian(min(epsilon, largest_epsilon(delta)), _ideal_delta(delta))) ** -2
-    )
+    epsilon, delta = min(epsilon, largest_epsilon(delta)), _ideal_delta(delta)
+    too_large = math.sqrt(2 * epsilon) + 20  # At this mu, delta is all but 1.
+    return _last_safe(lambda mu: _is_private(mu, epsilon, delta), 0.0, too_large) ** 2
 
 
 def gaussian_epsilon(mu_squared: float, delta: float) -> float:
@@ -117,9 +116,35 @@ def gaussian_epsilon(mu_squared: float, delta: float) -> float:
         mu_squared: The squared ratio of the sensitivity to the noise's standard deviation.
         delta: The delta at which to state the cost.
     """
-    from dp_accounting import get_epsilon_gaussian
+    mu, delta = math.sqrt(mu_squared), _ideal_delta(delta)
+    if not mu or _is_private(mu, 0.0, delta):
+        return 0.0
+    enough = mu_squared / 2 + mu * math.sqrt(-2 * math.log(delta))  # A tail bound on the loss.
+    return _last_safe(lambda epsilon: _is_private(mu, epsilon, delta), enough, 0.0)
 
-    return float(get_epsilon_gaussian(mu_squared**-0.5, _ideal_delta(delta))) if mu_squared else 0.0
+
+def _is_private(mu: float, epsilon: float, delta: float) -> bool:
+    """Return whether a Gaussian mechanism is (epsilon, delta)-private.
+
+    With Phi the normal distribution function, its least delta is exactly
+
+        Phi(mu / 2 - epsilon / mu) - exp(epsilon) * Phi(-mu / 2 - epsilon / mu)
+
+    (Balle and Wang, arXiv 1805.06530). The terms are taken as logarithms, which cannot overflow.
+    """
+    from scipy.special import log_ndtr
+
+    first = float(log_ndtr(mu / 2 - epsilon / mu))
+    second = epsilon + float(log_ndtr(-mu / 2 - epsilon / mu))
+    return math.exp(first) * -math.expm1(min(second - first, 0.0)) <= delta
+
+
+def _last_safe(is_safe: Callable[[float], bool], safe: float, unsafe: float) -> float:
+    """Return the safe number next to where a condition changes, by bisection to the last bit."""
+    while min(safe, unsafe) < (safe + unsafe) / 2 < max(safe, unsafe):
+        middle = (safe + unsafe) / 2
+        safe, unsafe = (middle, unsafe) if is_safe(middle) else (safe, middle)
+    return safe
 
 
 def epsilon_of(releases: Counted, delta: float) -> float:
