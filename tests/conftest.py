@@ -77,6 +77,14 @@ def image_encoder(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def unparsed_plans():
+    """A site keeps the plans that it has parsed, with their noise, and a test may patch that."""
+    from flower_raco.core.site import site
+
+    site._parse_plan.cache_clear()
+
+
+@pytest.fixture(autouse=True)
 def unrendered_curves(request, monkeypatch):
     """Draw the training curves, but render them only in the report's tests and the second tier.
 

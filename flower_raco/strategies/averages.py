@@ -57,8 +57,8 @@ class ColumnAverages:
         """
         averages = np.add.reduceat(weights[..., : len(typical)] * typical, self._starts, axis=-1)
         averages = averages * self._has_average
-        columns = np.searchsorted(self._starts, features, side="right") - 1
-        return np.asarray(weights[..., features] - averages[..., columns])
+        columns = self._starts[1:].searchsorted(features, side="right")
+        return np.asarray(weights.take(features, -1) - averages.take(columns, -1))
 
 
 def with_unused_at_average(

@@ -190,7 +190,7 @@ def test_a_timing_run_has_rows_like_real_ones_and_nothing_cached(monkeypatch):
     asked = quick_job().replace(model={"kind": "additive"})
     model, seen, whitened = asked.model.build(asked.data), [], MatrixBasis.whitened
     monkeypatch.setattr(
-        MatrixBasis, "whitened", lambda *given: seen.append(given) or whitened(*given)
+        MatrixBasis, "whitened", lambda *given: seen.append(given[:2]) or whitened(*given)
     )
     deadlines.deadlines_for(make_plan(asked, 1), model, 16, min_seconds=math.inf)
     assert len({id(basis) for basis, _ in seen}) == len(seen)

@@ -75,10 +75,26 @@ def add_at(totals: DeviceArray, indices: DeviceArray, terms: DeviceArray) -> Non
         terms: A matrix with as many rows as `totals`.
     """
     if isinstance(totals, np.ndarray):
+        indices = indices.astype(np.intp, copy=False)  # `at` converts them more slowly.
         for total, row in zip(totals, terms, strict=True):
             np.add.at(total, indices, row)
     else:
         totals.index_add_(1, indices, terms)
+
+
+def sums_by_index(indices: DeviceArray, terms: DeviceArray, count: int) -> DeviceArray:
+    """Return the sum of the terms that have each index. It is exact if the terms are integers.
+
+    torch's `bincount` would wait for the GPU, and fails there if algorithms must be deterministic.
+
+    Args:
+        indices: A vector of indices from 0 to `count` - 1, which may repeat.
+        terms: One term for each index.
+        count: The length of the result.
+    """
+    if isinstance(indices, np.ndarray):
+        return np.bincount(indices, terms, count)
+    return terms.new_zeros(count).index_add_(0, indices, terms)
 
 
 def add_to_total(total: DeviceArray | None, integers: DeviceArray) -> DeviceArray:

@@ -70,6 +70,8 @@ def in_blocks(work: Callable[[slice], _Result], length: int) -> list[_Result]:
     def work_through(stretch: slice) -> list[_Result]:
         return [work(block) for block in slices(stretch, BLOCK)]
 
+    if 0 < length <= BLOCK:
+        return [work(slice(0, length))]
     if length <= STRETCH:
         return work_through(slice(0, length))
     with threads() as pool:
@@ -120,9 +122,9 @@ def joined(vectors: Sequence[NDArray[Any]]) -> NDArray[Any]:
     Args:
         vectors: One or more vectors of one dtype.
     """
-    starts = list(accumulate(map(len, vectors), initial=0))
-    if starts[-1] <= STRETCH:
+    if sum(map(len, vectors)) <= STRETCH:
         return np.concatenate(vectors)
+    starts = list(accumulate(map(len, vectors), initial=0))
     result = np.empty(starts[-1], vectors[0].dtype)
 
     def fill(stretch: slice) -> None:

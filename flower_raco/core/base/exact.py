@@ -66,7 +66,9 @@ def weights_in_units(weights: DeviceArray, count: int = 1) -> DeviceArray:
         weights: Each record's weight, at most 1.
         count: The number of equal parts into which a weight is divided.
     """
-    return namespace(weights).trunc(weights * 2.0**BITS / count)
+    is_power_of_two = count & (count - 1) == 0  # Its reciprocal is exact, and a product is faster.
+    units = weights * (2.0**BITS / count) if is_power_of_two else weights * 2.0**BITS / count
+    return namespace(weights).trunc(units)
 
 
 def rounded(values: DeviceArray, bits: int) -> DeviceArray:

@@ -54,6 +54,12 @@ _CHUNK_VALUES = 2**18
 """How many stored feature values are processed at a time for norms, to keep temporaries small."""
 _MIN_CHUNK_ROWS = 2**10
 """The fewest rows in a chunk for norms. With fewer, each chunk's work on the matrix dominates."""
+_MOST_KEPT = 0.6
+"""The largest share of a table's dense features that are copied, to leave out those that are all 0.
+
+Each number has an indicator of blanks, so without blanks nearly half of the features are 0. Up to
+this share, the copy and its whitened form take about the memory that the whitened table would.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,11 +104,13 @@ class Basis:
     step.
     """
 
-    def whitened(self, rows: CompactRows) -> WhitenedRows:
+    def whitened(self, rows: CompactRows, lean: CompactRows | None = None) -> WhitenedRows:
         """Round rows of features for exact summing, and compute their norms after any whitening.
 
         Args:
             rows: Encoded rows, already rounded by `exact.round_features`.
+            lean: The same rows from `without_zero_columns`, to round in their place. The norms are
+                always those of `rows`, since which columns are left out depends on every record.
 
         Returns:
             The rows with their norms. This class divides each row by its norm and truncates it,
@@ -110,9 +118,10 @@ class Basis:
         """
         norms = _norms_in_chunks(CompactRows.lengths, rows)
         scales = 1 / (norms + (norms == 0))
-        numbers = exact.truncate(rows.numbers, _DIRECTION_BITS, scales[:, None])
-        values = exact.truncate(rows.values, _DIRECTION_BITS, scales)
-        return WhitenedRows(self, replace(rows, numbers=numbers, values=values), norms)
+        lean = rows if lean is None else lean
+        numbers = exact.truncate(lean.numbers, _DIRECTION_BITS, scales[:, None])
+        values = exact.truncate(lean.values, _DIRECTION_BITS, scales)
+        return WhitenedRows(self, replace(lean, numbers=numbers, values=values), norms)
 
     def sum(
         self, rows: WhitenedRows, scales: DeviceArray, strata: DeviceArray | None, count: int
@@ -128,10 +137,12 @@ class Basis:
         Returns:
             Integers with shape (sums, count, features). A subclass may add axes in front.
         """
+        lengths = exact.truncate(scales, _LENGTH_BITS, rows.norms)
+        if len(rows.rows.places) == len(rows.rows.values):
+            return rows.rows.sum(lengths, strata, count)
         rest, one_hot = rows.rows.split_off_ones()
-        total = rest.sum(exact.truncate(scales, _LENGTH_BITS, rows.norms), strata, count)
-        if len(one_hot.places):
-            total += one_hot.sum(exact.truncate(scales, exact.BITS), strata, count)
+        total = rest.sum(lengths, strata, count)
+        total += one_hot.sum(exact.truncate(scales, exact.BITS), strata, count)
         return total
 
     def apply_matrix(self, total: Ints) -> Ints:
@@ -176,11 +187,15 @@ class MatrixBasis(Basis):
         # Dividing by the floor gives a huge or a tiny matrix the same magnitude as any other.
         self._matrix, self._place = rounded / self.floor, place
 
-    def whitened(self, rows: CompactRows) -> WhitenedRows:
+    def whitened(self, rows: CompactRows, lean: CompactRows | None = None) -> WhitenedRows:
         """Round the rows to multiples of 2**-DIGIT_BITS, and compute the rounded rows' norms."""
-        coarse = rows.mapped(lambda values: exact.rounded(values, DIGIT_BITS))
-        norms = _norms_in_chunks(self._norms, coarse).clip(min=1) * self.floor
-        return WhitenedRows(self, coarse, norms)
+
+        def coarse(some: CompactRows) -> CompactRows:
+            return some.mapped(lambda values: exact.rounded(values, DIGIT_BITS))
+
+        norms = _norms_in_chunks(lambda chunk: self._norms(coarse(chunk)), rows)
+        norms = norms.clip(min=1) * self.floor
+        return WhitenedRows(self, coarse(rows if lean is None else lean), norms)
 
     def sum(
         self, rows: WhitenedRows, scales: DeviceArray, strata: DeviceArray | None, count: int
@@ -280,22 +295,36 @@ class LinearInputs:
 
     def __init__(self, rows: CompactRows) -> None:
         self.rows = rows
+        self._lean: CompactRows | None = None
         self._cached: WhitenedRows | None = None
 
     def __getitem__(self, indices: DeviceArray) -> "LinearBatch":
         return LinearBatch(self, indices)
 
-    def whitened(self, basis: Basis) -> WhitenedRows:
-        """Return all rows, rounded for exact summing, with their norms after any whitening.
+    def lean(self, indices: DeviceArray) -> CompactRows:
+        """Return all rows for exact products, which need not read features that no record has.
 
         Args:
-            basis: The space in which the rows are to be clipped and summed. The last result is
-                cached, since a run keeps one basis throughout.
+            indices: The rows that are about to be picked. The first call's choose how the result is
+                stored, since the steps of a run either all take samples or all take slices.
+        """
+        if self._lean is None:
+            is_sliced = isinstance(indices, slice)
+            self._lean = self.rows.without_zero_columns(_MOST_KEPT, by_feature=is_sliced)
+        return self._lean
+
+    def whitened(self, basis: Basis, indices: DeviceArray) -> WhitenedRows:
+        """Return some rows, rounded for exact summing, with their norms after any whitening.
+
+        Args:
+            basis: The space in which the rows are to be clipped and summed. All rows are cached for
+                the last one, since a run keeps one basis throughout.
+            indices: The rows to return, as an array of indices or a slice.
         """
         if self._cached is None or self._cached.basis is not basis:
             self._cached = None  # Free the old copy of the rows before making the new one.
-            self._cached = basis.whitened(self.rows)
-        return self._cached
+            self._cached = basis.whitened(self.rows, self.lean(indices))
+        return self._cached[indices]
 
 
 @dataclass(frozen=True, eq=False)
@@ -318,7 +347,7 @@ class LinearBatch:
         Args:
             basis: The space in which the rows are to be clipped and summed.
         """
-        return self.features.whitened(basis)[self.indices]
+        return self.features.whitened(basis, self.indices)
 
     def forward(self, parameters: DeviceArray, basis: Basis) -> Forward:
         """Run the linear model on the batch.
@@ -330,7 +359,7 @@ class LinearBatch:
         Returns:
             The logits, and a function that gives the per-record gradients.
         """
-        logits = self.rows.times(parameters)
+        logits = self.features.lean(self.indices)[self.indices].times(parameters)
         return Forward(logits, lambda upstream: _LinearGradients(upstream, self.whitened(basis)))
 
 
@@ -343,5 +372,7 @@ class _LinearGradients:
 
     def sum(self, scales: DeviceArray, onto: DeviceArray | None = None) -> DeviceArray:
         xp = namespace(scales)
-        factors = xp.where(xp.isfinite(self.norms), self._logit_gradients * scales, 0.0)
+        factors, is_finite = self._logit_gradients * scales, xp.isfinite(self.norms)
+        if not (xp is np and is_finite.all()):  # On a GPU, asking would wait for all its work.
+            factors = xp.where(is_finite, factors, 0.0)
         return add_to_total(onto, self._rows.sum(factors))

@@ -94,9 +94,10 @@ def softmax_slope(softmax: DeviceArray) -> DeviceArray:
         The slopes, with a column for each record. There is one row for a binary model, and
         otherwise a row for each class.
     """
+    xp = namespace(softmax)
     softmax = softmax[1:] if len(softmax) == 2 else softmax
     slopes = 4 * softmax * (1 - softmax)
-    slopes[namespace(slopes).isnan(slopes)] = 0
+    slopes = xp.where(xp.isnan(slopes), 0.0, slopes)
     if len(slopes) == 1:
         return slopes
     return slopes / (exact.lengths(slopes) / MAX_SOFTMAX_SLOPE_NORM).clip(min=1)
@@ -119,7 +120,9 @@ def logit_gradients(
     """
     xp = namespace(labels)
     classes = xp.arange(max(len(fitted), 2), device=labels.device)[-len(fitted) :, None]
-    gradients = sharpness * (fitted - 1.0 * (classes == labels))
+    gradients = fitted - xp.asarray(classes == labels, dtype=fitted.dtype, device=labels.device)
+    if sharpness != 1:
+        gradients *= sharpness
     if penalties:
         gradients += penalty_gradients(penalties)
     return gradients

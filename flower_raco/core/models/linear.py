@@ -138,8 +138,9 @@ class Linear(Model):
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None
     ) -> Iterator[None]:
         self._parameters = self.place(exact.coefficients(self.coefficients(parameters)))
-        # NumPy compares None as an object, which equals None and no matrix.
-        if not np.array_equal(basis, self._whitening):  # type: ignore[arg-type]
+        has_none = basis is None and self._whitening is None
+        # NumPy compares None as an object, which equals no matrix.
+        if not (has_none or np.array_equal(basis, self._whitening)):  # type: ignore[arg-type]
             self.basis = Basis() if basis is None else MatrixBasis(basis, self.place)
             self._whitening = None if basis is None else basis.copy()
         yield

@@ -13,7 +13,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -123,13 +123,22 @@ class Mechanism(ABC):
             randomness: The stream from which the noise is drawn.
         """
 
-    def parts(self, share: float) -> list[PartNoise]:
+    def parts(self, share: float) -> tuple[PartNoise, ...]:
         """Return the position, noise scale and rounding step of each of the round's sums.
 
         Args:
             share: The share of the noise's variance that one site or the coordinator adds.
         """
-        return [PartNoise(at, scale, self.granularity(scale, share)) for at, scale in self.scales]
+        if share not in self._parts:
+            self._parts[share] = tuple(
+                PartNoise(at, scale, self.granularity(scale, share)) for at, scale in self.scales
+            )
+        return self._parts[share]
+
+    @cached_property
+    def _parts(self) -> dict[float, tuple[PartNoise, ...]]:
+        """What `parts` has returned, by the share. Each round asks several times."""
+        return {}
 
     def wishart_columns(self, share: float) -> int:
         """Return how many columns of G one party draws for Wishart noise G G^T.

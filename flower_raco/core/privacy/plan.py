@@ -413,9 +413,16 @@ class Plan(Settings):
         Args:
             release: The set of sums that the reply holds.
         """
-        names = [part.statistic for part in release.parts]
-        slices = consecutive_slices(math.prod(self.shape(name)) for name in names)
-        return dict(zip(names, slices, strict=True))
+        names = tuple(part.statistic for part in release.parts)
+        if names not in self._spans:
+            slices = consecutive_slices(math.prod(self.shape(name)) for name in names)
+            self._spans[names] = dict(zip(names, slices, strict=True))
+        return self._spans[names]
+
+    @cached_property
+    def _spans(self) -> dict[tuple[str, ...], dict[str, slice]]:
+        """What `spans` has returned, by the statistics' names. Each round asks several times."""
+        return {}
 
     def length(self, release: Release) -> int:
         """Return how many numbers a reply holds.
@@ -423,7 +430,7 @@ class Plan(Settings):
         Args:
             release: The set of sums that the reply holds.
         """
-        return sum(math.prod(self.shape(part.statistic)) for part in release.parts)
+        return int(self.spans(release)[release.parts[-1].statistic].stop)
 
     def sensitivity(self, release: Release, statistic: str) -> float:
         """Return the most that one person can change a sum.
@@ -452,7 +459,10 @@ class Plan(Settings):
         Args:
             release: The release that gets the noise.
         """
-        return release.noise(
+        known = self._noises.get(release.name)
+        if known and known[0] is release:
+            return known[1]
+        noise = release.noise(
             scales=[(at, self.scale(release, name)) for name, at in self.spans(release).items()],
             noise_multiplier=release.noise_multiplier,
             wishart=release.wishart or (0, 0),
@@ -460,6 +470,13 @@ class Plan(Settings):
             least_share=self.site_share or self.server_share,
             delta=self.delta,
         )
+        self._noises[release.name] = release, noise
+        return noise
+
+    @cached_property
+    def _noises(self) -> dict[str, tuple[Release, Mechanism]]:
+        """The latest release of each name that `noise` was given, with its mechanism."""
+        return {}
 
     def share_among(self, sites: int) -> float:
         """Return the share of the noise's variance that each site adds.

@@ -37,6 +37,8 @@ _REDRAWN_BELOW = 2.0**-8
 """`exponential` redraws any uniform number below this, where logarithms are coarsely spaced."""
 _SECTOR_BITS = 14
 """How many of an angle's 52 random bits choose a sector of the circle. See `_directions`."""
+_FEW_PAIRS = 2**10
+"""For fewer pairs of normal draws, NumPy's sine and cosine are faster than `_directions`."""
 _WORDS_PER_COUNT = 8
 """How many 64-bit words ChaCha20 gives for each value of its counter."""
 _ZEROS = memoryview(bytes(8 * BLOCK))
@@ -78,8 +80,8 @@ class Randomness:
             count: The number of draws.
         """
         words = np.empty(count, "<u8")
-        for block in slices(slice(0, count), BLOCK):
-            room = words[block].data.cast("B")
+        for start in range(0, count, BLOCK):
+            room = words[start : start + BLOCK].data.cast("B")
             self._stream.update_into(_ZEROS[: len(room)], room)
         return words
 
@@ -125,7 +127,7 @@ class Randomness:
             count: The number of draws.
         """
         values, redraws = self.uniform(count), 0
-        far, stride = np.flatnonzero(values < _REDRAWN_BELOW), -math.log(_REDRAWN_BELOW)
+        far, stride = (values < _REDRAWN_BELOW).nonzero()[0], -math.log(_REDRAWN_BELOW)
         np.log(values, out=values)
         np.negative(values, out=values)
         while len(far) and redraws * stride < TAIL:
@@ -144,6 +146,9 @@ class Randomness:
         radius = self.exponential(pairs)
         radius += radius
         np.sqrt(radius, out=radius)
+        if pairs < _FEW_PAIRS:
+            angles = self.uniform(pairs) * (2 * np.pi)
+            return np.concatenate([np.cos(angles) * radius, np.sin(angles) * radius])[:count]
         directions, values = _directions(self.words(pairs)), np.empty((2, pairs))
         np.multiply(directions.real, radius, out=values[0])
         np.multiply(directions.imag, radius, out=values[1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any, Self
 
 import numpy as np
@@ -10,10 +10,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import DeviceArray, Floats, Ints, Mask, add_at, namespace, take
+from flower_raco.core.base.blocks import slices
 from flower_raco.core.spec.schema import PIECES, Schema
 
 _CPU_CACHE_ENTRIES = 2**16
 """About how many numbers stay in a processor's cache from one product to the next."""
+_MAX_SPREAD_SUMS = 256
+"""The most sums times strata that a GPU takes in one product over all the rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +46,7 @@ class CompactRows:
 
     def __getitem__(self, rows: DeviceArray) -> Self:
         picked = self.places[:, rows], self.values[:, rows]
-        return type(self)(self.width, self.numbers[rows], self.numbers_at, *picked)
+        return type(self)(self.width, _rows_of(self.numbers, rows), self.numbers_at, *picked)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.mapped(lambda kept: np.array(kept, dtype)).dense())
@@ -119,6 +122,30 @@ class CompactRows:
         index = xp.concatenate([self.numbers_at, xp.full_like(self.numbers_at[:1], self.width)])
         return replace(self, width=self.width + 1, numbers=numbers, numbers_at=index)
 
+    def without_zero_columns(self, most_kept: float, *, by_feature: bool) -> Self:
+        """Return the same matrix, without storing the dense features that are 0 in every row.
+
+        Only the exact `times` and `sum` are sure to give the same bits. In anything that rounds,
+        such as `lengths`, one record could then change another record's result.
+
+        Args:
+            most_kept: The largest share of the dense features that is worth a copy. If more remain,
+                the rows are returned as they are.
+            by_feature: Whether the copy stores each feature's values together. Products with whole
+                slices of the rows are then faster, and picking a sample of the rows is slower.
+        """
+        xp = namespace(self.numbers)
+        kept = xp.argwhere(self.numbers.any(0))[:, 0]
+        if len(kept) > most_kept * len(self.numbers_at):
+            return self
+        if by_feature and xp is np:
+            numbers = np.empty((len(self), len(kept)), self.numbers.dtype, order="F")
+            for block in slices(slice(0, len(self)), _CPU_CACHE_ENTRIES // (len(kept) + 1) + 1):
+                numbers[block] = self.numbers[block].take(kept, 1)
+        else:
+            numbers = take(self.numbers, kept, 1)
+        return replace(self, numbers=numbers, numbers_at=self.numbers_at[kept])
+
     def split_off_ones(self) -> tuple[Self, Self]:
         """Return two matrices that add up to this one. The second has only the one-hot 1s."""
         count = len(self.values)
@@ -171,13 +198,24 @@ class CompactRows:
         total = xp.zeros(shape, dtype=factors.dtype, device=factors.device)
         if strata is None:
             total[:, 0, self.numbers_at] = _product(factors, self.numbers)
+        elif xp is not np and len(factors) * count <= _MAX_SPREAD_SUMS:
+            # Sorting the rows by stratum would wait for the GPU to count them.
+            is_in = strata == xp.arange(count, device=strata.device)[:, None]
+            total[:, :, self.numbers_at] = (factors[:, None] * is_in) @ self.numbers
         elif len(self.numbers_at):
-            for stratum, rows in _rows_by_stratum(strata):
-                selected = take(factors, rows, 1), take(self.numbers, rows, 0)
-                total[:, stratum, self.numbers_at] = _product(*selected)
+            order, spans = _sorted_by_stratum(strata)
+            in_order, numbers = take(factors, order, 1), _rows_of(self.numbers, order)
+            for stratum, span in spans.items():
+                total[:, stratum, self.numbers_at] = _product(in_order[:, span], numbers[span])
         flat = total.reshape(len(factors), count * self.width)
         starts = None if strata is None else strata * self.width
-        for places, values in self._entries():
+        entries = list(self._entries())
+        if xp is np and count * self.width**2 <= len(self):
+            # NumPy adds one term at a time. Pairs of one-hot features halve the number of terms.
+            while len(entries) >= len(self.values) + 2:
+                (first, _), (second, _) = entries.pop(), entries.pop()
+                total += _sums_of_pair(factors, starts, first, second, total.shape)
+        for places, values in entries:
             terms = factors if values is None else factors * values
             add_at(flat, places if starts is None else starts + places, terms)
         return total
@@ -203,15 +241,36 @@ class CompactRows:
         return zip_longest(self.places, self.values)
 
 
-def _rows_by_stratum(strata: DeviceArray) -> Iterator[tuple[int, DeviceArray]]:
-    """Yield the index of each stratum that is not empty, and the indices of its rows."""
-    xp, start = namespace(strata), 0
+def _sums_of_pair(
+    factors: Floats, starts: Ints | None, first: Ints, second: Ints, shape: tuple[int, int, int]
+) -> Floats:
+    """Return two one-hot entries' part of `CompactRows.sum`, from the margins of their cross table.
+
+    `starts` holds each row's stratum times the width, and `shape` is (sums, strata, width).
+    """
+    width = shape[2]
+    cells = (first if starts is None else starts + first) * width
+    cells += second
+    table = np.zeros((*shape, width))
+    add_at(table.reshape(len(factors), -1), cells, factors)
+    return np.asarray(table.sum(2) + table.sum(3))
+
+
+def _rows_of(numbers: DeviceArray, rows: DeviceArray) -> DeviceArray:
+    """Return `numbers[rows]`, in the way that is fastest for the order in which it is stored."""
+    if isinstance(rows, np.ndarray) and isinstance(numbers, np.ndarray) and rows.dtype != bool:
+        is_by_feature = numbers.strides[0] < numbers.strides[1]
+        return numbers.T.take(rows, 1).T if is_by_feature else numbers.take(rows, 0)
+    return numbers[rows]
+
+
+def _sorted_by_stratum(strata: DeviceArray) -> tuple[DeviceArray, dict[int, slice]]:
+    """Return the order that sorts the rows by stratum, and each non-empty stratum's slice of it."""
+    xp = namespace(strata)
     # NumPy sorts 16-bit integers in linear time, and there are always fewer than 2**15 strata.
     order = xp.argsort(xp.asarray(strata, dtype=xp.int16, device=strata.device), stable=True)
-    for stratum, count in enumerate(xp.bincount(strata).tolist()):
-        if count:
-            yield stratum, order[start : start + count]
-        start += count
+    ends = pairwise(accumulate(xp.bincount(strata).tolist(), initial=0))
+    return order, {at: slice(start, end) for at, (start, end) in enumerate(ends) if start < end}
 
 
 def _product(left: DeviceArray, right: DeviceArray) -> DeviceArray:

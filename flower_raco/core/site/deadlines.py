@@ -253,6 +253,8 @@ def _synthetic(schema: Schema, rows: int, are_identical: bool) -> Records:
         counts = {name: at.stop - at.start for name, at in schema.indicator_slices.items()}
         indicators = {name: integers(2 * n)[:, None] == np.arange(n) for name, n in counts.items()}
         inputs = build_rows(schema, rows, codes, fill, indicators)
+        # A linear model would skip a feature that is 0 in every row, which saves it time.
+        inputs.numbers[:, ~inputs.numbers.any(axis=0)] = 1
     labels = integers(len(schema.classes) if schema.classes and schema.labelled else 1)
     targets = random.uniform(*schema.span, rows) if schema.range else None
     scaled = random.uniform(0, 1, rows) if schema.weight else None

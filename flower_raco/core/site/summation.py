@@ -229,8 +229,11 @@ def _add_up(
     statistics, is_noised = release.statistics, release.noise_multiplier > 0
     trains = any(statistic.needs_gradients for statistic in statistics)
     totals: list[DeviceArray | None] = [None] * len(statistics)
+    placed: dict[str, DeviceArray] = {}
     for chosen in micro_batches:
-        rows = MicroBatch(records, chosen, broadcast, trains=trains, is_noised=is_noised)
+        rows = MicroBatch(
+            records, chosen, broadcast, trains=trains, is_noised=is_noised, placed=placed
+        )
         for index, statistic in enumerate(statistics):
             totals[index] = statistic.added_to(totals[index], rows)
     return [on_host(total) for total in totals]

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import DeviceArray, namespace
+from flower_raco.core.base.arrays import DeviceArray, namespace, sums_by_index
 from flower_raco.core.spec.columns import ListColumn, NumberColumn
 from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.base import Argument, Dimensions
@@ -50,7 +50,7 @@ def _sum_by_group(
     partition, count = rows.strata.partitions[-1], group_count(rows.strata)
     located = rows.located[-1] - partition.span.start
     groups = located // (math.prod(partition.shape) // count)
-    return rows.xp.bincount(groups * width + indices, terms, count * width).reshape(count, width)
+    return sums_by_index(groups * width + indices, terms, count * width).reshape(count, width)
 
 
 class GroupStatistic(ColumnStatistic):

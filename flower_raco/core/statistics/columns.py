@@ -20,7 +20,7 @@ from typing import ClassVar
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import DeviceArray, Floats, Ints, namespace
+from flower_raco.core.base.arrays import DeviceArray, Floats, Ints, namespace, sums_by_index
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.spec.columns import FIRST_SPECIAL, ListColumn, NumberColumn
 from flower_raco.core.spec.schema import Schema
@@ -136,7 +136,7 @@ class Counts(ColumnStatistic):
             if isinstance(schema.columns[name], ListColumn):
                 counts.append(weights @ rows.inputs.rows.numbers[:, dense[name]])
             else:
-                counts.append(rows.xp.bincount(codes, weights, count))
+                counts.append(sums_by_index(codes, weights, count))
         return rows.xp.concatenate(counts)
 
 
@@ -179,7 +179,7 @@ class Bins(ColumnStatistic):
             raise ValueError(f"the {self.title} need at least one numeric column")
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
-        return rows.xp.stack([rows.xp.bincount(*each, EDGES + 1) for each in binned_cells(rows)])
+        return rows.xp.stack([sums_by_index(*each, EDGES + 1) for each in binned_cells(rows)])
 
 
 def binned_cells(rows: MicroBatch) -> Iterator[tuple[DeviceArray, DeviceArray]]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import DeviceArray
+from flower_raco.core.base.arrays import DeviceArray, sums_by_index
 from flower_raco.core.gradients import loss
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch, count_predictions, count_sizes
@@ -140,7 +140,7 @@ class Scores(Statistic):
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
         terms = exact.truncate(_score_weights(rows), exact.BITS)
-        counts = [rows.xp.bincount(each.indices, terms, 2 * BINS) for each in _binned(rows)]
+        counts = [sums_by_index(each.indices, terms, 2 * BINS) for each in _binned(rows)]
         return rows.xp.stack(counts).reshape(-1, 2, BINS)
 
 
@@ -170,7 +170,7 @@ class GroupScores(Scores):
         blocks = []
         for codes, categories in zip(rows.groups, rows.strata.group_columns.values(), strict=True):
             starts, size = 2 * BINS * codes, 2 * BINS * (len(categories) + 1)
-            counts = [rows.xp.bincount(starts + each.indices, terms, size) for each in binned]
+            counts = [sums_by_index(starts + each.indices, terms, size) for each in binned]
             blocks.append(rows.xp.stack([each.reshape(-1, 2, BINS) for each in counts], 1))
         return rows.xp.concatenate(blocks)
 
@@ -195,7 +195,7 @@ class ScorePositions(Scores):
             low, high = ends[indices % BINS], ends[indices % BINS + 1]
             positions = xp.nan_to_num((probabilities - low) / (high - low)).clip(0, 1) - 0.5
             sums.append(
-                xp.bincount(indices, exact.truncate(positions * weights, exact.BITS), 2 * BINS)
+                sums_by_index(indices, exact.truncate(positions * weights, exact.BITS), 2 * BINS)
             )
         return xp.stack(sums).reshape(-1, 2, BINS)
 

@@ -3,7 +3,7 @@
 import math
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import DeviceArray
+from flower_raco.core.base.arrays import DeviceArray, sums_by_index
 from flower_raco.core.models.interactions import MAX_GROUPS, column_pairs, picked_count
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch, count_sizes
@@ -42,9 +42,7 @@ class PickedGroupSizes(InteractionStatistic):
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
         weights = exact.weights_in_units(rows.weights)
-        return rows.xp.stack(
-            [rows.xp.bincount(own, weights, MAX_GROUPS) for own in _groups_of(rows)]
-        )
+        return rows.xp.stack([sums_by_index(own, weights, MAX_GROUPS) for own in _groups_of(rows)])
 
 
 def _groups_of(rows: MicroBatch) -> DeviceArray:

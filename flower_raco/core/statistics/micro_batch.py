@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import DeviceArray, namespace
+from flower_raco.core.base.arrays import DeviceArray, namespace, sums_by_index
 from flower_raco.core.gradients import clipping, decisions, loss
 from flower_raco.core.gradients.linear import LinearBatch, WhitenedRows
 from flower_raco.core.models.linear import Linear
@@ -74,6 +74,8 @@ class MicroBatch:
             logits too. With dropout, that pass is reused only if the request has no constraint
             penalties, since the predictions then have no effect on training.
         is_noised: Whether noise will be added. It is false only in a run that claims no privacy.
+        placed: The broadcast's arrays that are on the device already, by name. It is filled as they
+            are needed, so that the micro-batches of a round can share one copy.
     """
 
     def __init__(
@@ -84,8 +86,10 @@ class MicroBatch:
         *,
         trains: bool,
         is_noised: bool,
+        placed: dict[str, DeviceArray],
     ) -> None:
         self._records, self._indices, self._model = records, indices, records.model
+        self._placed = placed
         may_share_logits = records.model.predicts_as_it_trains or broadcast.prices is None
         self._has_one_pass = trains and may_share_logits
         self.broadcast, self.strata, self.is_noised = broadcast, records.strata, is_noised
@@ -119,6 +123,8 @@ class MicroBatch:
             weights: One weight for each row. A row is counted once in each partition, which is one
                 way of dividing the rows into strata of label and group.
         """
+        if self.strata.weights == [1]:
+            return weights[None]
         return self.xp.stack([weights * each for each in self.strata.weights])
 
     def by_stratum(self, values: DeviceArray) -> DeviceArray:
@@ -182,7 +188,9 @@ class MicroBatch:
     def predicted_weights(self) -> DeviceArray:
         """The rows' weights, but zero where the logits are not finite, so such rows add nothing."""
         finite = self.xp.isfinite(self.logits)
-        return self.weights if finite.all() else self.weights * finite.all(0)
+        if self.xp is np and finite.all():  # On a GPU, asking would wait for all its work.
+            return self.weights
+        return self.weights * finite.all(0)
 
     @cached_property
     def softmax_slope(self) -> DeviceArray:
@@ -209,7 +217,7 @@ class MicroBatch:
         """The gradient of that loss with respect to each row's logits, as (outputs, rows)."""
         broadcast, penalties, costs = self.broadcast, None, self.strata.schema.costs
         if broadcast.prices is not None and broadcast.prices.any():
-            columns = self._model.place(broadcast.prices).T
+            columns = self._on_device("prices").T
             by_class = self.xp.stack([exact.ordered_sum(each[self.located]) for each in columns])
             penalties = loss.Penalties(by_class, self._smoothed_predictions, broadcast.temperature)
         if not (penalties and decisions.decides_by_costs(costs)):
@@ -232,13 +240,17 @@ class MicroBatch:
 
     def _fitted(self) -> DeviceArray:
         """Return the probabilities for the cross-entropy, with the logit offsets subtracted."""
-        shifts, logits = self.broadcast.shifts, self._forward.logits
-        if shifts is None:
+        if self.broadcast.shifts is None:
             return self._softmax_at(self.broadcast.sharpness)
+        shifts, logits = self._on_device("shifts"), self._forward.logits
         offsets = shifts[1:] - shifts[0] if len(logits) == 1 else shifts
-        return loss.tempered_softmax(
-            logits - self._model.place(offsets)[:, None], self.broadcast.sharpness
-        )
+        return loss.tempered_softmax(logits - offsets[:, None], self.broadcast.sharpness)
+
+    def _on_device(self, name: str) -> DeviceArray:
+        """Return one of the broadcast's arrays on the model's device. A copy waits for a GPU."""
+        if name not in self._placed:
+            self._placed[name] = self._model.place(getattr(self.broadcast, name))
+        return self._placed[name]
 
     def _softmax_at(self, factor: float) -> DeviceArray:
         """Return the softmax of `factor` times the training logits, computed once per factor."""
@@ -259,9 +271,9 @@ def count_sizes(strata: DeviceArray, weights: DeviceArray, count: int) -> Device
         weights: The records' weights, as (records,) or (partitions, records).
         count: The number of strata in all partitions together.
     """
-    xp = namespace(strata)
-    pairs = zip(strata, xp.broadcast_to(weights, strata.shape), strict=True)
-    return sum(xp.bincount(indices, each, count) for indices, each in pairs)
+    if weights.shape != strata.shape:
+        weights = namespace(strata).broadcast_to(weights, strata.shape)
+    return sum(sums_by_index(*pair, count) for pair in zip(strata, weights, strict=True))
 
 
 def count_predictions(

@@ -15,7 +15,7 @@ from typing import ClassVar
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import DeviceArray, Floats, namespace
+from flower_raco.core.base.arrays import DeviceArray, Floats, namespace, sums_by_index
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
@@ -65,7 +65,7 @@ class GeometricGrid:
             exact.weights_in_units(weights * (positions - below)),
         )
         at = xp.asarray(below, dtype=xp.int64)
-        return xp.bincount(at, whole - upper, count) + xp.bincount(at + 1, upper, count)
+        return sums_by_index(at, whole - upper, count) + sums_by_index(at + 1, upper, count)
 
 
 class RegressionStatistic(Statistic):

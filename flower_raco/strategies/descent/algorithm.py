@@ -59,7 +59,8 @@ class ClippedDescent(Algorithm):
         """What keeps the monotone columns in order, in the space where the steps are now taken."""
         whitening, unused = self.whitening_matrix, self.unused.features
         kept = self._projection
-        if kept.whitening is not whitening or not np.array_equal(kept.unused, unused):
+        has_same_unused = kept.unused is unused or np.array_equal(kept.unused, unused)
+        if kept.whitening is not whitening or not has_same_unused:
             self._projection = MonotoneProjection(self.plan.data, whitening, unused)
         return self._projection
 
@@ -107,8 +108,8 @@ class ClippedDescent(Algorithm):
             multipliers: For each constraint, the Lagrange multipliers of its inequalities.
         """
         confusion = self.plan.strata.partitions[0].confusion(mass)
-        correct, sizes = confusion.diagonal(), confusion.sum(axis=1)
-        row = [round_number, min(max(correct.sum() / max(sizes.sum(), 1e-9), 0), 1)]
+        correct, sizes = confusion.diagonal().tolist(), confusion.sum(axis=1).tolist()
+        row = [round_number, _as_rate(sum(correct) / max(sum(sizes), 1e-9))]
         histogram = NoisyHistogram(mass, *self.evaluation_noise)
         for constraint, own_multipliers in zip(self.constraints, multipliers, strict=True):
             own_mass, sign = mass[constraint.partition.span], constraint.sign
@@ -119,5 +120,13 @@ class ClippedDescent(Algorithm):
             metrics = sign * constraint.metrics(constraint.values(own_mass))[is_shown]
             row += [sign * metrics.max() if is_shown.any() else np.nan, own_multipliers.sum()]
         clip = np.nan if self.settings.clipping == "automatic" else self.clipper.norm
-        recalls = (correct / np.where(sizes < self._min_size, np.nan, sizes)).clip(0, 1)
+        recalls = [
+            np.nan if size < self._min_size else _as_rate(hits / size)
+            for hits, size in zip(correct, sizes, strict=True)
+        ]
         self.history = np.concatenate([self.history, [[*row, clip, *recalls]]])
+
+
+def _as_rate(ratio: float) -> float:
+    """Clamp a ratio of noisy counts to the range from 0 to 1."""
+    return min(max(ratio, 0.0), 1.0)

@@ -6,6 +6,7 @@ Such a feature therefore gets the average effect of its column.
 """
 
 import math
+from functools import cache
 
 import numpy as np
 import scipy
@@ -21,6 +22,7 @@ _MIN_SIGMA = 1e-6
 """The noise assumed for a sum of gradients in a run without any. It far exceeds the rounding."""
 
 
+@cache
 def evidence_limit(units: int) -> float:
     """Return the chi-squared of a feature's summed gradients above which it counts as used.
 
@@ -83,11 +85,12 @@ class UnusedFeatures(Stateful):
         if not len(self.features):
             return
         self.steps += 1
-        of_unused = self._first_layer(gradient)[:, self.features]
+        of_unused = self._first_layer(gradient).take(self.features, 1)
         self.evidence = self.evidence + of_unused / max(sigma, _MIN_SIGMA)
         chi_squared = (self.evidence**2).sum(axis=0) / self.steps
         is_unused = chi_squared <= evidence_limit(len(of_unused))
-        self.features, self.evidence = self.features[is_unused], self.evidence[:, is_unused]
+        if not is_unused.all():
+            self.features, self.evidence = self.features[is_unused], self.evidence[:, is_unused]
 
     def averaged(self, parameters: Floats) -> Floats:
         """Return the parameters with each unused feature at the average effect of its column.
