@@ -92,12 +92,14 @@ class Layered(GradientBackend):
         logits = values[self.trace.logits].reshape(count, -1)
 
         def backward(logit_gradients: Tensor) -> per_parameter.NetworkGradients:
+            nonlocal logits
             edges: list[Any] = [*(edge for _, edge in saved.values()), *copies.values()]
             at_logits = logit_gradients.T.to(logits.dtype)
             at_edges = torch.autograd.grad(logits, edges, at_logits, allow_unused=True)
             upstream = dict(zip([*saved, *copies], at_edges, strict=True))
             parts = [self._gradient(i, saved, upstream, count) for i in range(len(self.trained))]
             saved.clear()
+            logits = logits.detach()  # This frees what autograd still holds for the first layer.
             return per_parameter.NetworkGradients(per_parameter.join_biases(parts))
 
         return Forward(logits.detach().T.double().contiguous(), backward)

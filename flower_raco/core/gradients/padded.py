@@ -84,30 +84,33 @@ class PaddedBackend:
             The logits, and a function that runs the backward pass. A record on which the network
             fails gets NaN as its logits or as its gradient's norm.
         """
-        count, run = len(inputs), partial(self.backend.forward, seed=seed)
+        count = len(inputs)
         assert count <= self.size
-        # Always make a new tensor, because a tensor's alignment in memory can change rounding too.
-        padding = inputs[:1].expand(self.size - count, *inputs.shape[1:])
-        batch = torch.cat([inputs, padding]).contiguous()
-        whole = unless_failing(lambda: run(batch))
+
+        def run(rows: Tensor | slice = slice(None)) -> Forward:
+            # Always make a new tensor, because its alignment in memory can change rounding too.
+            padding = inputs[:1].expand(self.size - count, *inputs.shape[1:])
+            return self.backend.forward(torch.cat([inputs, padding])[rows].contiguous(), seed=seed)
+
+        whole = unless_failing(run)
 
         def backward(logit_gradients: Tensor) -> Gradients:
             upstream = _zero_padded(logit_gradients, self.size)
             gradients = unless_failing(lambda: whole.backward(upstream)) if whole else None
             if gradients is not None and count == self.size:
                 return gradients
-            failed = batch.new_zeros(self.size, dtype=torch.bool)
+            failed = inputs.new_zeros(self.size, dtype=torch.bool)
             if gradients is None:
                 gradients, failed = self._without_failures(
-                    lambda rows: run(batch[rows]).backward(upstream[:, rows]), batch.device
+                    lambda rows: run(rows).backward(upstream[:, rows]), inputs.device
                 )
             return _RealGradients(gradients, failed, count, self.backend)
 
         if whole:
             return Forward(whole.logits[:, :count], backward)
-        logits, failed = self._without_failures(lambda rows: run(batch[rows]).logits, batch.device)
+        logits, failed = self._without_failures(lambda rows: run(rows).logits, inputs.device)
         if logits is None:
-            logits = batch.new_zeros(self.backend.outputs, self.size, dtype=torch.float64)
+            logits = inputs.new_zeros(self.backend.outputs, self.size, dtype=torch.float64)
         return Forward(logits.masked_fill(failed, torch.nan)[:, :count], backward)
 
     def _without_failures(

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ The other half of the excess covers the rounding when a gradient is scaled.
 """
 _CHUNK_ENTRIES, _GPU_CHUNK_ENTRIES = 2**18, 2**26
 """How many gradient entries are processed at a time. On a CPU, this many stay in its cache."""
-_CHUNK_FACTORS = 2**17
+_CHUNK_FACTORS = 2**16
 """About how many entries of a dense layer's factors a CPU holds in double precision at a time."""
 _FEWEST_IN_CHUNK = 256
 """The fewest records in such a chunk. A matrix product over fewer would wait for memory."""
@@ -122,7 +123,7 @@ class TableRows(ParameterGradient):
 
     def add(self, scales: Tensor, total: Tensor) -> None:
         (values,) = self.tensors
-        terms = (values * _term_scales(scales, values)[:, None, None]).int()
+        terms = _truncated(values * _term_scales(scales, values)[:, None, None])
         units = terms.flatten(0, 1).long().mul_(_UNITS_PER_TERM)
         total.view(self.table_rows, -1).index_add_(0, self.indices.flatten(), units)
 
@@ -157,8 +158,8 @@ class OuterProduct(ParameterGradient):
         weights, biases = scales.new_zeros(rows, columns), scales.new_zeros(rows)
         chunks = (each.split(step) for each in (*self.tensors, *stretches.unbind()))
         for left, right, left_stretch, right_stretch in zip(*chunks, strict=True):
-            left = (left * left_stretch).int().double().T
-            weights.addmm_(left, (right * right_stretch).int().double())
+            left = _truncated(left * left_stretch).double().T
+            weights.addmm_(left, _truncated(right * right_stretch).double())
             if self.has_bias:
                 biases.addmv_(left, right_stretch.int().double().view(-1))
         del left
@@ -228,7 +229,7 @@ class NetworkGradients:
         if is_bad.any():  # A scale of zero is not enough, because zero times NaN is NaN.
             parts, scales = [part.mapped(zeroed) for part in parts], zeroed(scales)
         sizes = [part.entries for part in parts]
-        total = scales.new_zeros(sum(sizes), dtype=torch.int64) if onto is None else onto
+        total = _zeros(sum(sizes), scales) if onto is None else onto
         for part, span in zip(parts, total.split_with_sizes(sizes), strict=True):
             part.add(scales, span)
         return total
@@ -287,22 +288,36 @@ def _add_terms(terms: Callable[[slice], Tensor], part: ParameterGradient, total:
     """Truncate each record's scaled gradient towards zero, and add it to the total exactly.
 
     `terms` computes the gradients of a slice of the records, multiplied by `_term_scales`, with
-    shape (records, entries). It is called on chunks that are small enough for the processor's
-    cache.
+    shape (records, entries), in a new tensor. It is called on chunks that are small enough for
+    the processor's cache.
     """
     records, entries = len(part.tensors[0]), part.entries
     chunk = _CHUNK_ENTRIES if total.is_cpu else _GPU_CHUNK_ENTRIES
     step = 2 ** max(chunk // entries, 2).bit_length() // 2
     for start in range(0, records, max(step, _TERMS_IN_32_BITS)):
-        integers = terms(slice(start, start + step)).int()
+        integers = _truncated(terms(slice(start, start + step)))
         for first in range(start + step, min(start + _TERMS_IN_32_BITS, records), step):
-            more = terms(slice(first, first + step)).int()
+            more = _truncated(terms(slice(first, first + step)))
             integers[: len(more)] += more
         group = math.gcd(len(integers), _TERMS_IN_32_BITS)
         if group > 1:
             integers = integers.reshape(-1, group, entries).sum(1, dtype=torch.int32)
         summed = integers.sum(0) if len(integers) > 1 else integers[0]
         _add(total, part.arrange(summed), _UNITS_PER_TERM)
+
+
+def _truncated(values: Tensor) -> Tensor:
+    """Truncate a temporary tensor to int32. A CPU overwrites it, which spares the cache."""
+    if values.is_cpu and values.dtype == torch.float32 and values.is_contiguous():
+        return values.view(torch.int32).copy_(values)
+    return values.int()
+
+
+def _zeros(entries: int, like: Tensor) -> Tensor:
+    """Return an int64 total. On a CPU, NumPy gets a long one's pages several times as fast."""
+    if like.is_cpu:
+        return torch.from_numpy(np.zeros(entries, np.int64))
+    return like.new_zeros(entries, dtype=torch.int64)
 
 
 def _add(total: Tensor, integers: Tensor, factor: int = 1) -> None:
