@@ -23,6 +23,9 @@ from flower_raco.core.gradients.clipping import Forward, Gradients
 
 _Result = TypeVar("_Result")
 
+_ALIGNMENT = 64
+"""The bytes to which torch aligns a new tensor on a CPU. On a GPU it aligns every one further."""
+
 
 @dataclass(frozen=True)
 class KnownGood:
@@ -88,9 +91,7 @@ class PaddedBackend:
         assert count <= self.size
 
         def run(rows: Tensor | slice = slice(None)) -> Forward:
-            # Always make a new tensor, because its alignment in memory can change rounding too.
-            padding = inputs[:1].expand(self.size - count, *inputs.shape[1:])
-            return self.backend.forward(torch.cat([inputs, padding])[rows].contiguous(), seed=seed)
+            return self.backend.forward(_filled(inputs, self.size)[rows].contiguous(), seed=seed)
 
         whole = unless_failing(run)
 
@@ -164,6 +165,16 @@ class _RealGradients:
         padded = _zero_padded(scales, len(self._failed)).masked_fill(self._failed, 0)
         total: Tensor = self._gradients.sum(padded, onto)
         return total
+
+
+def _filled(inputs: Tensor, size: int) -> Tensor:
+    """Append copies of the first record, up to `size` records.
+
+    A full batch is copied too unless it has memory of its own, since alignment can change rounding.
+    """
+    if len(inputs) == size and not inputs._is_view() and inputs.data_ptr() % _ALIGNMENT == 0:
+        return inputs
+    return torch.cat([inputs, inputs[:1].expand(size - len(inputs), *inputs.shape[1:])])
 
 
 def _zero_padded(values: Tensor, size: int) -> Tensor:
