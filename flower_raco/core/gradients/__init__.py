@@ -2,5 +2,6 @@
 
 `clipping`, `loss` and `linear` need only NumPy. The other modules run torch networks: `backend`
 defines a gradient backend (a way to get a network's per-record gradients), `layered` and `general`
-hold the backends, and `padded` runs a backend at a fixed batch size.
+hold the backends, and `padded` runs a backend at a fixed batch size. `alignment` makes kernels
+round all records of a batch alike, and `probe` tests that they do.
 """

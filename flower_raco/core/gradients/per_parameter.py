@@ -156,7 +156,7 @@ class OuterProduct(ParameterGradient):
         step = max(_CHUNK_FACTORS // (rows + columns), _FEWEST_IN_CHUNK)
         step = 2 ** (step - 1).bit_length() if total.is_cpu else len(scales)
         weights, biases = scales.new_zeros(rows, columns), scales.new_zeros(rows)
-        chunks = (each.split(step) for each in (*self.tensors, *stretches.unbind()))
+        chunks = (torch.split(each, step) for each in (*self.tensors, *stretches.unbind()))
         for left, right, left_stretch, right_stretch in zip(*chunks, strict=True):
             left = _truncated(left * left_stretch).double().T
             weights.addmm_(left, _truncated(right * right_stretch).double())

@@ -129,7 +129,7 @@ def name_of(node: fx.Node) -> str:
 
 
 def described(node: fx.Node) -> str:
-    """Name an operation and the innermost layer that calls it, for a message.
+    """Return the names of an operation and of the innermost layer that calls it, for a message.
 
     Args:
         node: A node that calls one of torch's operations.
