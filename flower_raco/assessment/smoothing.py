@@ -137,7 +137,7 @@ class SmoothedHistogram:
         self, evidence: Evidence, family: CurveFamily, moments: Floats | None = None
     ) -> None:
         self._evidence, self._family, self._moments = evidence, family, moments
-        self._centres = bin_centres(evidence.edges)
+        self._centres, self._widths = bin_centres(evidence.edges), np.diff(evidence.edges)
         self._slice_scores = slice_scores(evidence.edges).ravel()
         self._middle, guess = _first_guess(evidence.reconciled.sum(axis=0), evidence, moments)
         self._start = np.concatenate([guess, family.start])
@@ -211,20 +211,29 @@ class SmoothedHistogram:
         The shape is (vectors, 2, bins, slices). The 2 is for records without and with the label.
         """
         parameters = parameters.clip(-50, 50)
-        size, middle, log_slopes = np.split(parameters[:, :BINS], [1, 2], axis=1)
-        widths = np.diff(self._evidence.edges)
-        rises = np.pad(np.cumsum(np.exp(log_slopes) * widths, axis=1), ((0, 0), (1, 0)))
-        inner = middle + rises - rises[:, [self._middle]]
-        first = np.minimum(inner[:, :1] - 1, -_LAST_NORMAL_SCORE)
-        last = np.maximum(inner[:, -1:] + 1, _LAST_NORMAL_SCORE)
-        edges = np.hstack([first, inner, last])
-        cuts = edges[:, :-1, None] + np.diff(edges)[:, :, None] * _FRACTIONS
-        cuts = np.hstack([cuts.reshape(len(parameters), -1), last])
-        rows = np.exp(size) * np.diff(scipy.special.ndtr(cuts))
+        cuts = self._cuts(parameters[:, 1:2], parameters[:, 2:BINS])
+        ranks = scipy.special.ndtr(cuts)
+        rows = np.exp(parameters[:, :1]) * (ranks[:, 1:] - ranks[:, :-1])
         normal_scores = (cuts[:, 1:] + cuts[:, :-1]) / 2
         log_odds = self._log_odds(parameters, normal_scores)
         positives = rows * scipy.special.expit(log_odds)
         return np.stack([rows - positives, positives], axis=1).reshape(-1, 2, BINS, SLICES)
+
+    def _cuts(self, middle: Floats, log_slopes: Floats) -> Floats:
+        """Return the normal scores at the ends of all the slices, as (vectors, slices + 1).
+
+        A fit calls this hundreds of times, so it fills arrays in place and does not join them.
+        """
+        edges = np.zeros((len(middle), BINS + 1))
+        edges[:, 2:-1] = (np.exp(log_slopes) * self._widths).cumsum(axis=1)
+        edges = middle + edges - edges[:, 1 + self._middle, None]
+        edges[:, 0] = np.minimum(edges[:, 1] - 1, -_LAST_NORMAL_SCORE)
+        edges[:, -1] = np.maximum(edges[:, -2] + 1, _LAST_NORMAL_SCORE)
+        starts, ends = edges[:, :-1, None], edges[:, 1:, None]
+        cuts = np.empty((len(middle), BINS * SLICES + 1))
+        cuts[:, :-1] = (starts + (ends - starts) * _FRACTIONS).reshape(len(middle), -1)
+        cuts[:, -1] = edges[:, -1]
+        return cuts
 
     def _residuals(self, parameters: Floats) -> Floats:
         """Compute the whitened errors of the counts, then the residuals of priors and moments."""
@@ -305,7 +314,7 @@ class ClusteredHistogram(SmoothedHistogram):
 
     def _bin_scores(self, parameters: Floats) -> Floats:
         offsets = scipy.special.ndtr(parameters[..., -BINS:]) - 0.5
-        scores: Floats = self._centres + np.pad(np.diff(self._evidence.edges), 1) * offsets
+        scores: Floats = self._centres + np.concatenate([[0], self._widths, [0]]) * offsets
         return scores
 
     def _log_odds(self, parameters: Floats, normal_scores: Floats) -> Floats:

@@ -282,8 +282,8 @@ class Inequalities(Rates):
         Returns:
             (A, c) such that an inequality holds if its entry of `A @ rates + c` is at most 0.
         """
-        limits = np.broadcast_to(limit, len(self.inequalities))
-        matrix = self.weights - limits[:, None] * self.over
+        limits = np.asarray(limit)
+        matrix = self.weights - limits[..., None] * self.over
         constant = self.offsets - limits * ~self.over.any(axis=1)
         return self.sign * matrix, self.sign * constant
 

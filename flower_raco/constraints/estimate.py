@@ -188,10 +188,18 @@ def _tightest_limit(constraint: Inequalities, excess: Callable[[float], Floats])
     SciPy's root finders return a point on either side. They also need a change of sign, and the
     excess can be positive over the whole range.
     """
+    # Unless there is a ratio, a looser bound lowers every excess alike, so one call is enough.
+    at_zero = None if constraint.over.any() else float(excess(0.0).max())
+
+    def satisfies(bound: float) -> bool:
+        if at_zero is None:
+            return bool(excess(bound).max() <= 0)
+        return at_zero <= constraint.sign * bound
+
     tight, loose = constraint.reach[:: constraint.sign]
-    if excess(tight).max() <= 0:
+    if satisfies(tight):
         return tight
     for _ in range(40):
         middle = (tight + loose) / 2
-        tight, loose = (tight, middle) if excess(middle).max() <= 0 else (middle, loose)
+        tight, loose = (tight, middle) if satisfies(middle) else (middle, loose)
     return loose
