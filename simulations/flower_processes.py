@@ -42,9 +42,16 @@ def wait_until(condition: Callable[[], object], seconds: float, what: str) -> No
 
 
 class Flower:
-    """A SuperLink and its SuperNodes. Leaving the block ends every process that it started."""
+    """A SuperLink and its SuperNodes. Leaving the block ends every process that it started.
 
-    def __init__(self, folder: Path, *, simulation: bool = False) -> None:
+    Args:
+        folder: Where the processes run, and keep their logs and keys.
+        simulation: Whether the SuperLink runs Flower's simulation runtime.
+        runs_apps: Whether any Flower app will be run. Polling often for one takes a tenth of a
+            core, and `flower-raco coordinate` needs none.
+    """
+
+    def __init__(self, folder: Path, *, simulation: bool = False, runs_apps: bool = True) -> None:
         self.folder, self.simulation, self.port = folder, simulation, free_port()
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         home = folder / "home"
@@ -54,7 +61,7 @@ class Flower:
         self.env |= {
             "HOME": str(home),
             "FLWR_HOME": str(home / ".flwr"),
-            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1",
+            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1" if runs_apps else "10",
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         }
         security = "insecure = true" if simulation else f'root-certificates = "{folder}/ca.crt"'

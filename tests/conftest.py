@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import re
@@ -117,6 +118,28 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_itemcollected(item):
     if item.get_closest_marker("gpu") and not _names_gpu_marker(item.path):
         raise pytest.UsageError(f"-m gpu would miss {item.nodeid}: use mark.gpu or DEVICES there")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def operators_listed_once():
+    """Halve the time of tracing a small network, which the tests do hundreds of times.
+
+    For each trace, torch looks up all its composite operators again for each of its namespaces.
+    That changes nothing unless an operator has been registered since.
+    """
+    import torch
+    from torch._export import utils
+
+    look_up = utils._materialize_cpp_cia_ops
+    once_for = functools.lru_cache(maxsize=1)(lambda _: look_up())
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            utils,
+            "_materialize_cpp_cia_ops",
+            lambda: once_for(len(registered("CompositeImplicitAutograd"))),
+        )
+        yield
 
 
 def pytest_collection_finish():

@@ -85,7 +85,7 @@ def test_a_killed_site_superlink_and_coordinator_each_resume_with_one_charge(tmp
         goal = finished_rounds() + 2
         wait_until(lambda: finished_rounds() >= goal, 180, "two more rounds")
 
-    with Flower(tmp_path) as flower:
+    with Flower(tmp_path, runs_apps=False) as flower:
         sites = set_up(flower, NAMES, trained, seconds=0.4)
         command = "flower-raco", "coordinate", "job.toml", "--out", run, *flower.link_options
         for name, path in sites.items():
@@ -116,7 +116,7 @@ def test_a_killed_site_superlink_and_coordinator_each_resume_with_one_charge(tmp
 @pytest.mark.slow
 def test_serving_sites_are_described_and_then_synthesized(tmp_path):
     asked = job(PARITY, federation={"sites": NAMES})
-    with Flower(tmp_path) as flower:
+    with Flower(tmp_path, runs_apps=False) as flower:
         sites = set_up(flower, NAMES, asked)
         for name, path in sites.items():
             flower.serve(name, path)
@@ -156,7 +156,7 @@ def test_the_deployment_guide_leads_to_a_model(tmp_path):
         write_loans(tmp_path / party / f"{party}.csv", seed)
     readme = blocks("README.md", "toml")[0]
     (tmp_path / "coordinator" / "job.toml").write_text(f"strategy.steps = 4\n{readme}")
-    flower = Flower(tmp_path)
+    flower = Flower(tmp_path, runs_apps=False)
     (tmp_path / "home" / ".flwr" / "config.toml").unlink()
     script = ["set -e", f"trap 'touch {tmp_path}/done; wait' EXIT"]
     post = "for f in ../*/*.{peer,crt} ../coordinator/job.toml; do cp -u $f . || true; done"

@@ -47,14 +47,14 @@ def small_sites(folder):
 
 
 @pytest.mark.integration
-def test_serving_sites_validate_a_vendors_scores_and_then_a_run(tmp_path):
+def test_serving_sites_validate_a_vendors_scores_and_then_a_run(cli, tmp_path):
     (tmp_path / "job.toml").write_text(job(PARITY, federation={"sites": NAMES}).to_toml())
     fit(quick_job(), table(4000, 5), out=tmp_path / "run")
     tasks = {
         "scores": ("--scores", "vendor", "--by-site"),
         "of_run": ("--run", "run", "--no-labels"),
     }
-    with Flower(tmp_path) as flower:
+    with Flower(tmp_path, runs_apps=False) as flower:
         sites = small_sites(flower.folder)
         for name, path in sites.items():
             link = f'superlink = "{flower.address}"\ncertificate = "../ca.crt"\nmax_rows'
@@ -64,7 +64,7 @@ def test_serving_sites_validate_a_vendors_scores_and_then_a_run(tmp_path):
         for out, flags in tasks.items():
             task = "job.toml", "validate", *flags
             for path in sites.values():
-                flower.call("flower-raco", "site", "approve", *task, "--site", path)
+                assert cli("site", "approve", *task, "--site", path).status == 0
             flower.call("flower-raco", "coordinate", *task, "--out", out, *flower.link_options)
     vendor, of_run = (json.loads((tmp_path / out / "report.json").read_text()) for out in tasks)
     # The noise is not seeded, so the tolerances are wide.
