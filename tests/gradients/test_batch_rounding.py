@@ -200,6 +200,14 @@ ODD_SHAPES = {
             nn.TransformerEncoderLayer(10, 2, 50, batch_first=True), nn.Flatten(), nn.Linear(130, 3)
         ),
     ),
+    "attention by hand": (
+        [7, 10],
+        3,
+        lambda: Made(
+            lambda m, x: m.last(((m.first(x) @ x.mT).softmax(-1) @ x)[:, 0]),
+            **two((10, 10), (10, 3)),
+        ),
+    ),
     "no trace, dropout": (
         [7],
         3,

@@ -4,16 +4,17 @@ from unittest.mock import Mock, patch
 
 import pytest
 import torch
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.func import vmap
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flower_raco.core.base.device import Device
+from flower_raco.core.base.device import Device, _repeatable_cudnn
 from flower_raco.core.gradients import per_parameter
 from flower_raco.core.gradients.general import UnfusedDropout
-from flower_raco.core.gradients.tracing import aten
-from flower_raco.core.models.backend_choice import _size_that_fits
+from flower_raco.core.gradients.tracing import aten, trace_network
+from flower_raco.core.models.backend_choice import _record_bytes, _size_that_fits
 from flower_raco.shortage import shortage
 
 from networks import NETWORKS, built
@@ -85,11 +86,20 @@ def gpu_with(total, free, fraction=1.0):
 def test_the_batch_follows_the_size_of_the_gpu_and_not_what_is_on_it():
     def size(*memory):
         with gpu_with(*memory):
-            backend = Mock(trained=[torch.zeros(1)], full_entries=0)
-            return _size_that_fits(backend, 2**22 // 3, Device("cuda"))  # 16 MiB for a record.
+            return _size_that_fits(2**24, Device("cuda"))
 
-    assert size(2**36, 2**36) == size(2**36, 2**30) == 1024
-    assert size(2**33, 2**33) == size(2**36, 2**36, 1 / 8) == 128
+    assert size(2**35, 2**35) == size(2**35, 2**30) == 512
+    assert size(2**33, 2**33) == size(2**35, 2**35, 1 / 4) == 128
+    assert size(2**37, 2**37) == 768  # No GPU needs a larger batch to stay busy.
+
+
+def test_a_records_memory_includes_the_patches_of_its_convolutions():
+    def make():
+        return nn.Sequential(nn.Conv2d(8, 1, 7), nn.Flatten(), nn.Linear(400, 3))
+
+    padded = built(make, {"shape": [8, 26, 26]}, micro_batch=2).backends.training
+    patches = 400 * 8 * 7 * 7 * 4
+    assert patches < _record_bytes(padded.backend, padded.known_good) < 4 * patches
 
 
 def precision_settings():
@@ -110,6 +120,9 @@ def test_convolutions_are_precise_and_repeatable_and_are_still_traced(own_choice
     model = built(make, spec, micro_batch=2)
     assert type(model.backends.training.backend).__name__ == "Layered"
     with model.using_parameters(model.initial()):
+        assert own_choice == "ieee" or precision_settings() == ("tf32", "tf32", False, True)
+    with _repeatable_cudnn(is_used=True):
+        assert trace_network(nn.Conv2d(1, 1, 1), [torch.zeros(1, 1, 2, 2)])
         assert precision_settings() == ("ieee", "ieee", True, False)
     assert precision_settings() == (own_choice, "tf32", False, True)
 

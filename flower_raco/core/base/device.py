@@ -15,10 +15,12 @@ from flower_raco.core.base.errors import UserError
 
 Result = TypeVar("Result")
 
-_CPU_BYTES = 2**25
-"""The approximate memory for one micro-batch on a CPU."""
+_CPU_BYTES = 2**26
+"""The memory that one micro-batch may allocate on a CPU. Far less is held at any one time."""
 _GPU_SHARE = 1 / 4
 """The share of a GPU's memory for one micro-batch. The rest is for records and other programs."""
+_MAX_GPU_BYTES = 12 * 2**30
+"""A micro-batch of this size keeps any GPU busy. A larger one would only add padding."""
 _REUSED_BYTES = 2**25 - 2**14
 """The size of a block that is allocated and freed once, to speed up later allocations.
 
@@ -57,7 +59,7 @@ class Device:
 
     @property
     def room(self) -> int:
-        """The approximate number of bytes that a micro-batch may use.
+        """The number of bytes that a micro-batch may allocate.
 
         On a GPU it is a share of what this process may allocate. The memory that happens to be
         free is not used, because records that are already on the GPU would change it. The batch
@@ -67,7 +69,8 @@ class Device:
             return _CPU_BYTES
         index = torch.cuda.current_device() if self.torch.index is None else self.torch.index
         allowed = torch.cuda.get_per_process_memory_fraction(index)
-        return int(_GPU_SHARE * allowed * torch.cuda.get_device_properties(index).total_memory)
+        total = torch.cuda.get_device_properties(index).total_memory
+        return min(int(_GPU_SHARE * allowed * total), _MAX_GPU_BYTES)
 
     def tensor(self, array: DeviceArray) -> Tensor:
         """Return an array as a tensor on this device.
@@ -107,7 +110,7 @@ class Device:
             torch.enable_grad(),
             torch.autocast(self.torch.type, enabled=False),
             nullcontext() if self.is_host else sdpa_kernel(SDPBackend.MATH),
-            _repeatable_cudnn(),
+            _repeatable_cudnn(is_used=not self.is_host),
             warnings.catch_warnings(action="ignore"),
         ):
             matmul.fp32_precision = "ieee"
@@ -118,15 +121,19 @@ class Device:
 
 
 @contextmanager
-def _repeatable_cudnn() -> Iterator[None]:
+def _repeatable_cudnn(is_used: bool) -> Iterator[None]:
     """Make a GPU's convolutions and recurrent layers deterministic, and keep them out of TF32.
 
-    Torch has an older and a newer switch for TF32. Both are set, on any device, because
-    `torch.export` fails while they disagree, and the network would then lose its fastest backend.
+    Torch has an older and a newer switch for TF32. Both are set, because `torch.export` fails while
+    they disagree, and the network would then lose its fastest backend. That happens on a CPU too,
+    so an unused cuDNN is left alone only if the user's program has not changed its precision.
     """
     cudnn: Any = torch.backends.cudnn
     scopes = cudnn, cudnn.conv, cudnn.rnn
     precisions = [scope.fp32_precision for scope in scopes]
+    if not is_used and precisions[1:] == ["tf32", "tf32"]:
+        yield
+        return
     choice = cudnn.deterministic, cudnn.benchmark
     cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = True, False, False
     cudnn.fp32_precision = "ieee"
@@ -134,9 +141,11 @@ def _repeatable_cudnn() -> Iterator[None]:
         yield
     finally:
         cudnn.deterministic, cudnn.benchmark = choice
-        cudnn.allow_tf32 = precisions[1] == "tf32"
+        cudnn.allow_tf32 = "tf32" in precisions[1:]
         for scope, precision in zip(scopes, precisions, strict=True):
-            scope.fp32_precision = precision
+            scope.fp32_precision = "none"  # It now inherits its precision, as it may have before.
+            if scope.fp32_precision != precision:
+                scope.fp32_precision = precision
 
 
 def unless_failing(work: Callable[[], Result]) -> Result | None:

@@ -43,6 +43,16 @@ def aligned_records(values: Tensor) -> Tensor:
     return padded_rows(rows)[:, : rows.shape[1]].view(values.shape)
 
 
+def for_reducing(values: Tensor) -> Tensor:
+    """Return a tensor whose sums and norms within each record round alike for all records.
+
+    Args:
+        values: A tensor whose first axis runs over the records. A CPU's reductions ignore the
+            alignment, so only a tensor on a GPU may be copied.
+    """
+    return values if values.is_cpu else aligned_records(values)
+
+
 def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `torch.nn.functional.linear` on aligned rows, in the forward and the backward pass.
 
@@ -62,6 +72,23 @@ def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else padded_rows(bias)
     result = functional.linear(padded_rows(input), weight, bias)
     return result[..., :outputs] if outputs % _ENTRIES else result
+
+
+def product(input: Tensor, other: Tensor) -> Tensor:
+    """Compute `torch.matmul` on aligned rows, if both arguments are matrices or stacks of them.
+
+    Args:
+        input: The left factor.
+        other: The right factor.
+
+    Returns:
+        The product. It may be a view of a wider tensor.
+    """
+    if min(input.ndim, other.ndim) < 2 or not any(n % _ENTRIES for n in other.shape[-2:]):
+        return torch.matmul(input, other)
+    inner, columns = other.shape[-2:]
+    padded = functional.pad(other, (0, -columns % _ENTRIES, 0, -inner % _ENTRIES))
+    return torch.matmul(padded_rows(input), padded)[..., :columns]
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Tensor:
@@ -103,6 +130,7 @@ def summed_outer_products(left: Tensor, right: Tensor) -> Tensor:
 
 REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([torch.ops.aten.linear, functional.linear], dense),
+    **dict.fromkeys([torch.ops.aten.matmul, torch.ops.aten.bmm, Tensor.matmul], product),
     torch.ops.aten.scaled_dot_product_attention: attention,
     functional.scaled_dot_product_attention: attention,
 }

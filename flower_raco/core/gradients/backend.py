@@ -83,14 +83,6 @@ class GradientBackend(ABC):
         self.trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self.device = self.trained[0].device
 
-    @property
-    def full_entries(self) -> int:
-        """How many entries of each record's gradient are stored in full, and not as factors.
-
-        This is used to estimate the memory that a batch needs.
-        """
-        return sum(parameter.numel() for parameter in self.trained)
-
     @abstractmethod
     def forward(self, inputs: Tensor, seed: int) -> Forward:
         """Run the forward pass. If the network fails on any record, its error is raised.

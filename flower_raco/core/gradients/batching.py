@@ -168,7 +168,7 @@ def _takes_a_batch(node: fx.Node, per_record: Container[fx.Node]) -> bool:
 def _apply_by_vmap(node: fx.Node, per_record: Container[fx.Node], *values: Any) -> Any:
     axes = tuple(0 if source in per_record else None for source in node.all_input_nodes)
     if kind_of(node) in _REDUCING and axes[0] == 0:
-        values = alignment.aligned_records(values[0]), *values[1:]
+        values = alignment.for_reducing(values[0]), *values[1:]
     result = vmap(as_traced(node), axes, randomness="same")(*_unstacked(node, per_record, values))
     return tree_map_only(Tensor, _stacked, result)
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
-from flower_raco.core.gradients import batching, per_parameter, tracing
+from flower_raco.core.gradients import alignment, batching, per_parameter, tracing
 from flower_raco.core.gradients.backend import GradientBackend, NetworkAdapter, reseed
 from flower_raco.core.gradients.clipping import Forward
 from flower_raco.core.gradients.per_parameter import Full, ParameterGradient, outer_products
@@ -72,10 +72,6 @@ class Layered(GradientBackend):
             if node in self._layers or batching.is_per_record(node, self.per_record):
                 self.per_record.add(node)
         self._last_user = {src: node for node in trace.operations for src in node.all_input_nodes}
-
-    @property
-    def full_entries(self) -> int:
-        return sum(self.trained[index].numel() for index in set(self._copied.values()))
 
     def forward(self, inputs: Tensor, seed: int) -> Forward:
         reseed(seed, inputs.device)
@@ -156,8 +152,12 @@ def _operation_for(
 
 
 def _channels_last(values: Tensor) -> Tensor:
-    """Store images or kernels with their channels last. Any other tensor is returned as it is."""
-    return values.to(memory_format=torch.channels_last) if values.ndim == 4 else values
+    """Store single-precision images or kernels with their channels last. Return others unchanged.
+
+    In that layout, the double-precision kernels would round by position.
+    """
+    is_suited = values.ndim == 4 and values.dtype == torch.float32
+    return values.to(memory_format=torch.channels_last) if is_suited else values
 
 
 def _layers_with_formulas(trace: tracing.Trace, trained: dict[fx.Node, int]) -> set[fx.Node]:
@@ -210,7 +210,7 @@ def _by_channel(values: Tensor) -> Tensor:
 
 def _sum_positions(values: Tensor) -> Full:
     """Sum a tensor of shape (records, positions, width) over its positions."""
-    return Full([values[:, 0] if values.shape[1] == 1 else values.sum(1)])
+    return Full([values[:, 0] if values.shape[1] == 1 else alignment.for_reducing(values).sum(1)])
 
 
 def _dense_weight(call: _Call, inputs: Tensor, upstream: Tensor) -> ParameterGradient:

@@ -17,7 +17,12 @@ import torch
 from torch import Tensor
 
 from flower_raco.core.base import exact
-from flower_raco.core.gradients.alignment import aligned_records, padded_rows, summed_outer_products
+from flower_raco.core.gradients.alignment import (
+    aligned_records,
+    for_reducing,
+    padded_rows,
+    summed_outer_products,
+)
 
 _BLOCK = 2**10
 """The most squares of a norm that are added in the network's precision. Blocks add up in double."""
@@ -352,8 +357,7 @@ def _norms_by_products(left: Tensor, right: Tensor) -> Tensor:
 
 def _norms(rows: Tensor) -> Tensor:
     """Return an upper bound on the L2 norm of each row of a matrix, in double precision."""
-    width = rows.shape[1]
-    rows = rows if rows.is_cpu else aligned_records(rows)  # A CPU's norm ignores the alignment.
+    width, rows = rows.shape[1], for_reducing(rows)
     in_blocks = (width - 1) // _BLOCK * _BLOCK
     last_block = rows[:, in_blocks:] if in_blocks else rows
     norms: Tensor = torch.linalg.vector_norm(last_block, dim=1).double()

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from flower_raco.core.base.device import Device, unless_failing
 from flower_raco.core.base.errors import UserError, as_user_error
@@ -22,16 +24,16 @@ from flower_raco.core.gradients.layered import Layered
 from flower_raco.core.gradients.padded import KnownGood, PaddedBackend
 from flower_raco.core.gradients.probe import largest_even_size, uneven_step
 from flower_raco.core.gradients.tracing import trace_network
-from flower_raco.core.models.validation import Traits, sharing_copy, synthetic_records, trial_logits
+from flower_raco.core.models.validation import sharing_copy, synthetic_records, trial_logits
 
 _MAX_BATCH, _MAX_GPU_BATCH = 1024, 4096
 """The largest batch size that is chosen automatically, on a CPU and on a GPU."""
-_AMPLE_BATCH, _CACHE_BYTES = 512, 2**23
+_AMPLE_BATCH, _CACHE_BYTES = 512, 2**22
 """On a CPU, a batch of this size hides Python's overhead. A larger one must fit in the cache."""
 _EFFICIENT_BATCH = 32
 """The smallest efficient batch size. Below it, each parameter's fixed overhead is noticeable."""
-_MAX_BYTES = 2**30
-"""The most memory that a batch may take if it exceeds `Device.room` to reach `_EFFICIENT_BATCH`."""
+_MAX_BYTES = 2**31
+"""The most memory that a batch may allocate if it exceeds `Device.room` to reach `_EFFICIENT_BATCH`."""
 _PROBES = 32
 """The number of synthetic records that test whether rounding depends on the position in a batch.
 
@@ -39,13 +41,13 @@ A kernel whose rounding does depend on it can agree on several records by luck, 
 """
 _TOLERANCE = 2e-2
 """The relative difference allowed from running one record at a time. Rounding can flip a ReLU."""
-_NOTABLE_SHRINKING = 4
-"""The network's owner is told if its batch is at least this many times smaller than would fit."""
+_NOTABLE_COST = 1.5
+"""The network's owner is told if a smaller batch makes each record take this many times as long."""
 _UNEVEN = (
     "the network runs in batches of {size} and not {wanted}, which takes about {cost:.1f} times as "
     "long for each record. On this machine, {step} rounds differently from one record of a larger "
-    "batch to the next, which the privacy guarantee forbids. Widths that are multiples of 16 "
-    "usually prevent that"
+    "batch to the next, which the privacy guarantee forbids. That is usually cured by sizes that "
+    "are multiples of 16, or by a number of threads that is a power of two"
 )
 _UNBATCHED = (
     "the network runs on one record at a time, which takes {:.2g} ms for each record in each step. "
@@ -67,14 +69,14 @@ class Backends(NamedTuple):
 
 
 def choose_backends(
-    network: NetworkAdapter, traits: Traits, device: Device, micro_batch: int | None
+    network: NetworkAdapter, outputs: int, device: Device, micro_batch: int | None
 ) -> Backends:
     """Choose the fastest ways to run a network that agree with running one record at a time.
 
     Args:
         network: A validated network, on the device. Its current weights are kept, to test after any
             later failure whether the machine still works.
-        traits: The result of validating the network.
+        outputs: The number of logits for each record.
         device: Where the network computes.
         micro_batch: The largest batch size to use, or None to choose one that fits in memory.
 
@@ -88,26 +90,25 @@ def choose_backends(
     weights = [p.detach().clone() for p in network.parameters() if p.requires_grad]
     known_good = KnownGood(examples[:1], weights)
 
-    def padded(network: NetworkAdapter) -> PaddedBackend:
-        reference = OneByOne(network, traits.outputs)
+    def padded(network: NetworkAdapter, limit: int | None) -> PaddedBackend:
+        reference = OneByOne(network, outputs)
         # The reference does not batch records, so padding its batches would only waste time.
         chosen = unbatched = PaddedBackend(reference, 1, known_good)
-        faster = _faster_than(reference, examples)
-        wanted = micro_batch or _size_that_fits(faster or reference, traits.activations, device)
-        if faster is not None:
+        if (faster := _faster_than(reference, examples)) is not None:
+            wanted = limit or _size_that_fits(_record_bytes(faster, known_good), device)
             chosen = _rounding_evenly(faster, wanted, rounding_probes(unbatched), known_good)
-        elif wanted >= _NOTABLE_SHRINKING:
+        elif limit != 1:
             chosen = replace(unbatched, slowdown=_UNBATCHED.format(_milliseconds(unbatched)))
         # If this check of the machine could never pass, one bad record would fail a whole round.
         known_good.run(chosen.backend, chosen.size)
         return chosen
 
     in_eval_mode = sharing_copy(network).eval()
-    training = padded(network)
+    training = padded(network, micro_batch)
     if torch.equal(trial_logits(network, examples), trial_logits(in_eval_mode, examples)):
         return Backends(training, training)
     with torch.no_grad():  # On a GPU, a recurrent layer in eval mode has no backward pass.
-        return Backends(training, padded(in_eval_mode))
+        return Backends(training, padded(in_eval_mode, training.size))
 
 
 def rounding_probes(padded: PaddedBackend) -> Tensor:
@@ -133,14 +134,13 @@ def _rounding_evenly(
 ) -> PaddedBackend:
     """Give a backend the largest batch, up to `wanted`, in which all records round alike."""
     chosen = PaddedBackend(backend, largest_even_size(backend, probes, wanted), known_good)
-    if wanted < _NOTABLE_SHRINKING * chosen.size:
+    if 2 * chosen.size > wanted:
         return chosen
-    slowdown = _UNEVEN.format(
-        size=chosen.size,
-        wanted=wanted,
-        step=uneven_step(backend, probes, 2 * chosen.size),
-        cost=_milliseconds(chosen) / _milliseconds(replace(chosen, size=wanted)),
-    )
+    cost = _milliseconds(chosen) / _milliseconds(replace(chosen, size=wanted))
+    if cost < _NOTABLE_COST:
+        return chosen
+    step = uneven_step(backend, probes, 2 * chosen.size)
+    slowdown = _UNEVEN.format(size=chosen.size, wanted=wanted, step=step, cost=cost)
     return replace(chosen, slowdown=slowdown)
 
 
@@ -154,9 +154,31 @@ def _milliseconds(padded: PaddedBackend) -> float:
     return 1000 * min(timeit.repeat(run, number=1, repeat=3)) / padded.size
 
 
-def _size_that_fits(backend: GradientBackend, activations: int, device: Device) -> int:
-    """Return how many records' activations and stored gradients fit in the device's room."""
-    record_bytes = backend.trained[0].itemsize * (3 * activations + 2 * backend.full_entries)
+class _Allocations(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Adds up the bytes of all new tensors. Unlike a measured peak, that depends only on shapes."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not (func.is_view or func._schema.is_mutable):
+            self.bytes += sum(each.nbytes for each in tree_leaves(result) if torch.is_tensor(each))
+        return result
+
+
+def _record_bytes(backend: GradientBackend, known_good: KnownGood) -> int:
+    """Return how many bytes one more record makes a pass allocate. It frees some along the way."""
+
+    def allocated(size: int) -> int:
+        with _Allocations() as allocations:  # type: ignore[no-untyped-call]
+            known_good.run(backend, size)
+        return int(allocations.bytes)
+
+    return max(allocated(3) - allocated(2), 1)
+
+
+def _size_that_fits(record_bytes: int, device: Device) -> int:
+    """Return how many records fit in the device's room, if each allocates this many bytes."""
     efficient = min(_EFFICIENT_BATCH, _MAX_BYTES // record_bytes)
     in_cache = min(max(_CACHE_BYTES // record_bytes, _AMPLE_BATCH), _MAX_BATCH)
     largest = in_cache if device.is_host else _MAX_GPU_BATCH

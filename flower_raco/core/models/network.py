@@ -68,8 +68,8 @@ class Network(Model):
             self.adapter = NetworkAdapter(module, inputs)
             """The network's own copy of the module, wrapped to take the job's inputs."""
             _keep_pretrained_statistics(module)
-            self._traits = validation.validate_network(self.adapter, len(schema.classes))
-        self.outputs, self._module = self._traits.outputs, module.to(device.torch)
+            self.outputs = validation.validate_network(self.adapter, len(schema.classes))
+        self._module = module.to(device.torch)
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
         model.require_size(sum(self._sizes))
@@ -84,7 +84,7 @@ class Network(Model):
         """
         noise = np.random.default_rng(0).normal(0, 1e-3, len(self._initial))
         with self._temporarily(self._initial + noise):
-            chosen = choose_backends(self.adapter, self._traits, self.device, self._max_batch)
+            chosen = choose_backends(self.adapter, self.outputs, self.device, self._max_batch)
         if slowdown := min(chosen, key=lambda padded: padded.size).slowdown:
             warnings.warn(slowdown, stacklevel=1)
         return chosen

@@ -7,7 +7,7 @@ the records of a batch, and must not remember earlier records.
 import copy
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,16 +24,7 @@ _TOLERANCE = 1e-3
 """The relative difference between two outputs that is put down to rounding."""
 
 
-class Traits(NamedTuple):
-    """What validation measured about a network."""
-
-    outputs: int
-    """The number of logits for each record."""
-    activations: int
-    """Roughly how many numbers the forward pass holds for one record."""
-
-
-def validate_network(network: NetworkAdapter, classes: int) -> Traits:
+def validate_network(network: NetworkAdapter, classes: int) -> int:
     """Check that a network returns logits, and neither mixes nor remembers records.
 
     This is a test on synthetic inputs, and not a proof.
@@ -43,7 +34,7 @@ def validate_network(network: NetworkAdapter, classes: int) -> Traits:
         classes: The number of classes in the job.
 
     Returns:
-        The network's number of logits and of activations.
+        The network's number of logits for each record.
 
     Raises:
         UserError: If the network fails a check. The message names the layer where it can.
@@ -93,7 +84,7 @@ def validate_network(network: NetworkAdapter, classes: int) -> Traits:
             raise UserError(f"the model must return logits, not probabilities; remove {name}")
     if trial_logits(probe, examples[:1]).numel() != logits[0].numel():
         raise UserError("the model must return the same number of logits per record in any batch")
-    return Traits(logits[0].numel(), sum(output.numel() for _, output in first_outputs) // 3)
+    return logits[0].numel()
 
 
 def synthetic_records(inputs: Inputs, count: int = 5) -> NDArray[Any]:
