@@ -70,6 +70,7 @@ def test_a_networks_norms_are_upper_bounds_although_their_squares_are_flushed(ru
     outputs = small * (torch.rand(8, 3, 300, generator=random) - 0.5)
     inputs = 1e15 * (torch.rand(8, 3, 2, generator=random) - 0.5)
     gradients = outputs.double().mT @ inputs.double()
-    assert (run(lambda: per_parameter._norms(outputs)) >= outputs.double().norm(dim=-1)).all()
+    rows = outputs.flatten(0, 1)
+    assert (run(lambda: per_parameter._norms(rows)) >= rows.double().norm(dim=1)).all()
     by_products = run(lambda: per_parameter._norms_by_products(outputs, inputs))
     assert (by_products >= gradients.norm(dim=(1, 2))).all()

@@ -33,7 +33,7 @@ _AMPLE_BATCH, _CACHE_BYTES = 512, 2**22
 _EFFICIENT_BATCH = 32
 """The smallest efficient batch size. Below it, each parameter's fixed overhead is noticeable."""
 _MAX_BYTES = 2**31
-"""The most memory that a batch may allocate if it exceeds `Device.room` to reach `_EFFICIENT_BATCH`."""
+"""The most that a batch may allocate if it exceeds `Device.room` to reach `_EFFICIENT_BATCH`."""
 _PROBES = 32
 """The number of synthetic records that test whether rounding depends on the position in a batch.
 
