@@ -11,7 +11,7 @@ from flower_raco.job.planning import make_plan
 
 from helpers import dense_rows, job
 
-COUNT, WIDTH = 300, 31
+COUNT, WIDTH = 300, 41
 
 
 def results(matrix, picked, basis):
@@ -34,7 +34,7 @@ def test_one_record_with_the_skipped_features_changes_no_bit_of_the_others(picke
     basis = MatrixBasis(rng.normal(size=(WIDTH, WIDTH)), np.asarray) if whitens else Basis()
     without, few = results(full[:-1], picked, basis)
     with_her, many = results(full, picked, basis)
-    assert (few, many) == (16, WIDTH)
+    assert (few, many) == (21, WIDTH)
     np.testing.assert_equal(without, with_her)
 
 

@@ -28,10 +28,7 @@ STRETCH = 4 * BLOCK
 _MAX_THREADS = 8
 """More threads than this would only wait for the memory, and for Python's global lock."""
 _REUSED_BYTES = 2**25 - 2**14
-"""The size of an array that `threads` allocates and frees, without touching its memory.
-
-From then on glibc reuses the memory of smaller arrays. Fresh pages would double the noise's time.
-"""
+"""Just under the largest size from which glibc learns to reuse the memory of smaller arrays."""
 
 
 def slices(span: slice, size: int) -> list[slice]:
@@ -45,10 +42,18 @@ def slices(span: slice, size: int) -> list[slice]:
     return [slice(start, min(start + size, span.stop)) for start in starts]
 
 
+def reuse_freed_memory() -> None:
+    """Make glibc reuse the memory of freed arrays, by freeing a large one that was never touched.
+
+    Otherwise each temporary array may get fresh pages, which can double the time of a pass.
+    """
+    np.empty(_REUSED_BYTES, np.uint8)
+
+
 @contextmanager
 def threads() -> Iterator[ThreadPoolExecutor]:
     """Provide a pool of threads, none of which outlives the block, even if the block fails."""
-    np.empty(_REUSED_BYTES, np.uint8)
+    reuse_freed_memory()
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     try:
         yield pool

@@ -60,6 +60,8 @@ _MOST_KEPT = 0.6
 Each number has an indicator of blanks, so without blanks nearly half of the features are 0. Up to
 this share, the copy and its whitened form take about the memory that the whitened table would.
 """
+_MANY_NUMBERS = 32
+"""With fewer dense features, such a copy would not speed up the logits, and is not kept."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -295,23 +297,35 @@ class LinearInputs:
 
     def __init__(self, rows: CompactRows) -> None:
         self.rows = rows
+        self._is_wide = len(rows.numbers_at) >= _MANY_NUMBERS
         self._lean: CompactRows | None = None
         self._cached: WhitenedRows | None = None
 
     def __getitem__(self, indices: DeviceArray) -> "LinearBatch":
         return LinearBatch(self, indices)
 
-    def lean(self, indices: DeviceArray) -> CompactRows:
+    def _lean_rows(self, indices: DeviceArray) -> CompactRows:
         """Return all rows for exact products, which need not read features that no record has.
 
         Args:
             indices: The rows that are about to be picked. The first call's choose how the result is
                 stored, since the steps of a run either all take samples or all take slices.
         """
-        if self._lean is None:
-            is_sliced = isinstance(indices, slice)
-            self._lean = self.rows.without_zero_columns(_MOST_KEPT, by_feature=is_sliced)
-        return self._lean
+        if self._lean is not None:
+            return self._lean
+        lean = self.rows.without_zero_columns(_MOST_KEPT, by_feature=isinstance(indices, slice))
+        if self._is_wide:
+            self._lean = lean
+        return lean
+
+    def times(self, matrix: DeviceArray, indices: DeviceArray) -> DeviceArray:
+        """Return the exact product of a matrix with some rows, as (outputs, rows).
+
+        Args:
+            matrix: Coefficients from `exact.coefficients`, as (outputs, width).
+            indices: The rows to multiply, as an array of indices or a slice.
+        """
+        return (self._lean_rows(indices) if self._is_wide else self.rows)[indices].times(matrix)
 
     def whitened(self, basis: Basis, indices: DeviceArray) -> WhitenedRows:
         """Return some rows, rounded for exact summing, with their norms after any whitening.
@@ -323,7 +337,7 @@ class LinearInputs:
         """
         if self._cached is None or self._cached.basis is not basis:
             self._cached = None  # Free the old copy of the rows before making the new one.
-            self._cached = basis.whitened(self.rows, self.lean(indices))
+            self._cached = basis.whitened(self.rows, self._lean_rows(indices))
         return self._cached[indices]
 
 
@@ -359,7 +373,7 @@ class LinearBatch:
         Returns:
             The logits, and a function that gives the per-record gradients.
         """
-        logits = self.features.lean(self.indices)[self.indices].times(parameters)
+        logits = self.features.times(parameters, self.indices)
         return Forward(logits, lambda upstream: _LinearGradients(upstream, self.whitened(basis)))
 
 

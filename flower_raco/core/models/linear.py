@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Arrays, DeviceArray, Floats, Ints
+from flower_raco.core.base.blocks import reuse_freed_memory
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.gradients.clipping import Forward
 from flower_raco.core.gradients.linear import Basis, LinearBatch, LinearInputs, MatrixBasis
@@ -127,6 +128,7 @@ class Linear(Model):
         They are rounded in place, because a site's table may fill half of its memory.
         """
         assert isinstance(inputs, CompactRows)
+        reuse_freed_memory()
         rows = inputs.mapped(lambda values: np.require(values, np.float64, ["C", "WRITEABLE"]))
         for values in (rows.numbers.reshape(-1), rows.values.reshape(-1)):
             for chunk in self.micro_batches(len(values)):

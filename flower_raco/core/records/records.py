@@ -73,7 +73,7 @@ class Records:
 
         A person's total weight is then at most 1, which bounds what the person adds to any sum.
         """
-        return self.portions * self.row_weights
+        return self.portions if self.scaled_weights is None else self.portions * self.scaled_weights
 
     @property
     def headcount(self) -> int:

@@ -14,6 +14,7 @@ noise in the model. Only released values are used, so none of this costs privacy
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -121,13 +122,13 @@ class NoiseReplay(Stateful):
         # A run shortens steps that overshoot, so no replica may be pulled back past the run.
         pull = np.minimum(_CURVATURE * curvatures[:, None], 1 / gain)
         deviations = self._deviations(optimizer.parameters, self._iterates, projection)
-        whitened = geometry.whitened(deviations)
-        change = pull * (whitened @ geometry.covariance)
+        whitened = _by_rows(geometry.whitened, deviations)
+        change = pull * _by_rows(lambda rows: rows @ geometry.covariance, whitened)
         change[..., -1] += pull[:, 0] * whitened[..., -1]  # The constant has no variance.
         change += (_PENALTY_FACTOR if is_penalised else 1) * noise * _normal(shape, steps)
         change += _STEP_ERROR * gradient * _normal(shape, 0)  # It is the same in every step.
 
-        change, momentum = geometry.unwhitened(change), optimizer.settings.momentum
+        change, momentum = _by_rows(geometry.unwhitened, change), optimizer.settings.momentum
         kept["velocity"] = momentum * kept["velocity"] + change
         kept["moves"] = kept["moves"] + gain * (change + momentum * kept["velocity"])
         kept["average"] = optimizer.averaged(kept["average"], self._iterates)
@@ -157,8 +158,9 @@ class NoiseReplay(Stateful):
     def _iterates(self) -> Floats:
         """Each replica's iterate minus the run's."""
         geometry = self._geometry
-        moves = geometry.whitened(self.kept["moves"])
-        return -geometry.unwhitened(self._shrinkage.response(moves, geometry.covariance.diagonal()))
+        moves = _by_rows(geometry.whitened, self.kept["moves"])
+        shrunk = self._shrinkage.response(moves, geometry.covariance.diagonal())
+        return -_by_rows(geometry.unwhitened, shrunk)
 
     def _deviations(
         self,
@@ -178,6 +180,11 @@ class NoiseReplay(Stateful):
 
         of_replicas = of_run if is_unused is None else is_unused
         return model(iterate + offsets, of_replicas) - model(iterate, of_run)
+
+
+def _by_rows(product: Callable[[Floats], Floats], replicas: Floats) -> Floats:
+    """Apply a matrix product to all replicas at once. NumPy would read the matrix once for each."""
+    return product(replicas.reshape(-1, replicas.shape[-1])).reshape(replicas.shape)
 
 
 def _normal(shape: tuple[int, ...], seed: int) -> Floats:
