@@ -50,6 +50,8 @@ EXPERIMENTS = {
     "celeba": "The ResNet-16 under a parity bound. It needs a GPU and your copy of the data.",
     "many_sites": "A step's time in one process, beside that with a mask for every pair of sites.",
     "speed": "A private step beside Opacus's and a plain one.",
+    "end_to_end": "The time from a file to a model of a given accuracy, beside Opacus's.",
+    "end_to_end_search": "The search for the settings that `end_to_end` times.",
 }
 
 Cases = Annotated[list[str] | None, typer.Argument(help="Cases; by default, all.")]

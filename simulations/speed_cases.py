@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flower_raco.core.models.builtin import resnet16
+from simulations.end_to_end_programs import small_cnn
 
 Batch = dict[str, Tensor]
 
@@ -56,14 +57,6 @@ def _mlp(_: bool) -> nn.Module:
     return nn.Sequential(*dense)
 
 
-def _small_cnn(_: bool) -> nn.Module:
-    return nn.Sequential(
-        *(nn.Conv2d(1, 16, 8, stride=2, padding=3), nn.Tanh(), nn.MaxPool2d(2, 1)),
-        *(nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, 1)),
-        *(nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10)),
-    )
-
-
 def _bert(shape: _BertShape) -> nn.Module:
     """A classifier with dropout and random weights, so that nothing is downloaded."""
     import transformers
@@ -89,7 +82,7 @@ def _lora(toy: bool) -> nn.Module:
 CASES = {
     "linear": Case(lambda _: nn.Linear(108, 2), _numbers(108), 2, 4096, turn=40, turns=25),
     "mlp": Case(_mlp, _numbers(108), 2, 1024, turn=12, turns=25),
-    "cnn": Case(_small_cnn, _numbers(1, 28, 28), 10, 256, turn=4),
+    "cnn": Case(lambda _: small_cnn(), _numbers(1, 28, 28), 10, 256, turn=4),
     "resnet": Case(
         lambda _: resnet16((3, 64, 64), 10), _numbers(3, 64, 64), 10, 64, 1, 5, gpu_batch=512
     ),

@@ -7,7 +7,15 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from simulations import clipping, satisfaction, speed, timing, widths
+from simulations import (
+    clipping,
+    end_to_end,
+    end_to_end_programs,
+    satisfaction,
+    speed,
+    timing,
+    widths,
+)
 from simulations.__main__ import app
 from simulations.runner import Runner, grid
 
@@ -127,6 +135,22 @@ def test_the_sweep_over_widths_covers_what_the_docs_say(tmp_path):
     assert len(widths.networks(widths.WIDTHS, full=True)) == 2827
     (found,) = quick("widths", 48, "--out", tmp_path)
     assert (found["classes"], found["worst_width"], found["networks"]) == (6, 48, 1)
+
+
+def test_both_programs_of_the_whole_timing_learn_from_the_same_files():
+    with end_to_end.written(["adult"], quick=True) as folder:
+        files = end_to_end.files_of(folder, "adult")
+        for program, settings in end_to_end.CASES["adult"].settings.items():
+            assert end_to_end_programs.train(program, *files, settings)["accuracy"] > 0.83
+
+
+@needs_data
+@pytest.mark.slow
+def test_the_whole_timing_and_its_search_run_in_their_tiny_forms(tmp_path):
+    timed = quick("end_to_end", "--out", tmp_path)
+    assert [row["program"] for row in timed if row["seconds"] > 0] == ["ours", "opacus"] * 2
+    searched = quick("end_to_end_search", "--out", tmp_path)
+    assert [row["program"] for row in searched] == ["opacus", "ours", "opacus"]
 
 
 def test_clipping_rules_are_tuned_alike_and_reported_on_fresh_seeds(tmp_path, monkeypatch):
