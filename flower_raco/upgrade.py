@@ -25,7 +25,7 @@ FINISHES_OLDER_CHECKPOINTS = "flower-raco 0.5 (commit df0fece)"
 
 
 def job(stored: Json) -> Json:
-    """Return a stored job with the old defaults of its model and constraints written out.
+    """Return a stored job with the old defaults of its model, constraints and floor written out.
 
     A merged value such as "A*" is marked as literal, which it was. Jobs saved by this version
     always have these keys and marks, so only jobs in earlier formats change.
@@ -38,6 +38,8 @@ def job(stored: Json) -> Json:
         groups = {"undeclared": "exclude"} if "by" in constraint else {}
         return {"on": "records", **groups} | constraint
 
+    if stored.get("strategy", {}).get("name") == "adaptive-clipping":
+        stored = stored | {"strategy": {"clip_floor_share": 0.1} | stored["strategy"]}
     return stored | {
         "data": wildcards.escaped(stored.get("data")),
         "model": {"indicators": False} | stored.get("model", {}),

@@ -50,7 +50,7 @@ class Search(NamedTuple):
         return points[:1] if quick else points
 
 
-_ON_IMAGES = Search("mlp", norms=(0.1, 1.0, 3.0, 10.0), rates=(10.0, 20.0))
+_ON_IMAGES = Search("mlp", norms=(0.1, 1.0, 3.0, 10.0), rates=(10.0,))
 _ON_TABLES = Search("linear", norms=(0.1, 0.3, 1.0, 3.0), rates=(_DEFAULT_RATE, 8.0, 32.0))
 
 

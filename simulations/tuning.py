@@ -10,6 +10,8 @@ from simulations.runner import Row, Runner, grid, panels
 
 CASES = RULES
 RATES = (2.5, 5.0, 10.0)
+_PAPERS_FLOOR = 0.1
+"""The floor that the paper uses where it tunes none. Only the learning rate is searched here."""
 
 
 def run(runner: Runner, names: list[str]) -> pd.DataFrame:
@@ -25,6 +27,8 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
 
 def _trial(runner: Runner, rule: str, seed: int) -> Row:
     job, training, test = job_for("skewed-mnist", "mlp", rule, runner.quick)
+    if rule == "bounded":
+        job["strategy"]["clip_floor"] = _PAPERS_FLOOR
     choices = {"strategy.learning_rate": RATES}
     best = raco.tune(job, training, choices, score="mean-class", seed=seed, device=runner.device)
     return {"rate": best.job.strategy.given["learning_rate"], **measured(best, test)}

@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import partial
 from io import StringIO
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ import pytest
 from scipy.special import logit
 
 from flower_raco import Job, RaCO, Run, UserError, describe, fit, frontier, synthesize, tune
-from flower_raco.coordinator.checkpoint import read_checkpoint
+from flower_raco.coordinator.checkpoint import read_checkpoint, write_checkpoint
 from flower_raco.core.base.arrays import pack, unpack
 from flower_raco.core.encoders import cache
 from flower_raco.core.privacy.plan import Plan
@@ -26,7 +27,7 @@ from flower_raco.report.report import QueryReport
 from flower_raco.strategies.raco.few_rounds import FewRoundRaCO
 from flower_raco.strategies.raco.settings import FewRoundSettings
 
-from helpers import DeployedGrid, Serving, quick_job, statement, stop_after, table
+from helpers import DeployedGrid, Serving, job, quick_job, statement, stop_after, table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SITES = "east", "north", "south"
@@ -77,6 +78,32 @@ def test_a_stored_run_keeps_its_meaning_and_a_job_file_gets_the_new_defaults(tmp
     assert digest == again.report["digests"]["job"]
     abandoned = Run.load(FIXTURES / "checkpoint-4" / "stopped")
     assert meanings(abandoned.job) == {("records", "exclude")}
+
+
+def test_a_stored_run_keeps_the_clipping_floor_that_it_had(tmp_path):
+    folder = FIXTURES / "checkpoint-2" / "network"
+    assert Job.load(folder / "finished" / "job.toml").strategy.clip_floor_share == 1
+    assert Run.load(folder / "stopped").job.strategy.clip_floor_share == 0.1
+    Run.load(folder / "finished").save(tmp_path)
+    assert Run.load(tmp_path).job.strategy.clip_floor_share == 0.1
+
+
+@pytest.mark.integration
+def test_a_search_that_was_stopped_under_the_old_floor_keeps_it_in_its_later_trials(tmp_path):
+    """The checkpoint is one of today's, without the key that earlier versions did not write."""
+    strategy = {"name": "adaptive-clipping", "steps": 3, "sample_rate": 1.0}
+    old = job(strategy=strategy | {"clip_floor_share": 0.1})
+    search = partial(tune, data=table(500), choices={"strategy.clip": [20.0, 40.0]}, seed=0)
+    with pytest.raises(KeyboardInterrupt):
+        search(old, out=tmp_path, progress=stop_after(2))
+    manifest, state = read_checkpoint(path := tmp_path / "checkpoint.safetensors")
+    text = manifest.model_dump_json(exclude={"job": {"strategy": {"clip_floor_share"}}})
+    assert "clip_floor_share" not in text
+    state = {name: array for name, array in state.items() if name != "digest"}
+    write_checkpoint(path, Mock(model_dump_json=lambda: text), state)
+    resumed = search(job(strategy=strategy), out=tmp_path, resume=True)
+    assert resumed.history["clip"].iloc[-1] < resumed.job.strategy.clip
+    np.testing.assert_array_equal(resumed.parameters, search(old).parameters)
 
 
 def test_a_site_keeps_its_account(stored):

@@ -27,7 +27,7 @@ _ONLY_MEASURES = 'adaptive-clipping only measures constraints; to meet them, use
 
 
 class AdaptiveSettings(DescentSettings):
-    """The settings of `adaptive-clipping`, with the clipping constants of arXiv 2506.01396."""
+    """The settings of `adaptive-clipping`, with the rule of arXiv 2506.01396."""
 
     name: Literal["adaptive-clipping"] = "adaptive-clipping"
     variant: Literal["default"] = "default"
@@ -37,6 +37,8 @@ class AdaptiveSettings(DescentSettings):
     learning_rate: Hyperparameter = 2.0
     clipping: Clipping = "bounded"
     clip: Hyperparameter = 1.0
+    clip_floor_share: Hyperparameter = 1.0
+    """The norm may only rise above `clip`. The paper's untuned 0.1 did worse on our tables."""
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
         # The gradients get nearly all of the budget. The sizes and histograms serve only the

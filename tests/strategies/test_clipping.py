@@ -58,9 +58,22 @@ def test_each_rule_worked_by_hand():
         terms = Clipper(AdaptiveSettings(clipping=rule), 2.0).terms()
         total = exact.UNIT * clipping.clipped_sum(gradients, np.ones(3), **terms).item()
         assert total == pytest.approx(expected, rel=2**-13)
-    clipper = Clipper(AdaptiveSettings(), 1.0)
+    clipper = Clipper(AdaptiveSettings(clip_floor=0.1), 1.0)
     clipper.adapt({"clip_count": clip_count(gradients, 2.5)}, 3)
     assert clipper.norm == pytest.approx(math.exp(0.2 * (1 / 3 - 0.5)))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "floor"),
+    [
+        (ADAPTIVE, 2.0),
+        (ADAPTIVE | {"clip_floor_share": 0.25}, 0.5),
+        (ADAPTIVE | {"clip_floor_share": 0.25, "clip_floor": 0.3}, 0.3),
+        ({"clipping": "bounded"}, 0.2),
+    ],
+)
+def test_the_floor_follows_the_first_norm_unless_it_is_given(strategy, floor):
+    assert Clipper(job(strategy=strategy).strategy, 2.0).floor == floor
 
 
 @pytest.mark.parametrize("schedule", ["constant", "cosine"])

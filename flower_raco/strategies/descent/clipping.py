@@ -23,8 +23,6 @@ With a much larger factor, gradients would be rounded away in the sites' fixed-p
 """
 _STABILITY = 0.01
 """What automatic clipping adds to a gradient's norm before it divides the gradient by that norm."""
-_FLOOR_SHARE = 0.1
-"""The default `clip_floor`, as a share of the first clipping norm."""
 
 
 class Clipper(Stateful):
@@ -43,7 +41,7 @@ class Clipper(Stateful):
     def __init__(self, settings: DescentSettings, norm: float) -> None:
         self.settings = settings
         if settings.clipping == "bounded":
-            self.floor = settings.clip_floor or _FLOOR_SHARE * norm
+            self.floor = settings.clip_floor or settings.clip_floor_share * norm
         self.norm = max(norm, self.floor)
 
     def terms(self, scale: float = 1.0) -> dict[str, Any]:

@@ -52,7 +52,9 @@ class DescentSettings(StrategySettings):
     clip: Hyperparameter | None = 1.0
     """The clipping norm, or its first value if it adapts. With None, the algorithm chooses it."""
     clip_floor: Hyperparameter | None = None
-    """The lowest clipping norm under "bounded". The default is a tenth of the first norm."""
+    """The lowest clipping norm under "bounded". By default, `clip_floor_share` sets it."""
+    clip_floor_share: Hyperparameter = 0.1
+    """The floor as a share of the first clipping norm, if `clip_floor` is not given."""
     clip_target: Annotated[Fraction, Field(gt=0)] = 0.5
     """The share of gradients that should be long (see `clip_threshold`) if the norm adapts.
 
