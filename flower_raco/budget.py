@@ -8,7 +8,7 @@ unsampled. `calibrate` finds the budget that costs a given epsilon.
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -25,6 +25,8 @@ _MAX_FREEDOM = 50_000
 
 _FREEDOM_FACTOR = 8
 """The chosen degrees of freedom, as a multiple of those at which the noise's mean is smallest."""
+_INTERPOLATED_TRIALS = 8
+"""After this many trials, `calibrate` bisects, since interpolation can stall on a sharp bend."""
 
 
 def release(
@@ -194,6 +196,25 @@ def _counted(stages: Sequence[Stage]) -> accounting.Counted:
     return tuple((release, stage.count) for stage in stages for release in stage.releases)
 
 
+class _Trial(NamedTuple):
+    """A budget that `calibrate` has tried, and the epsilon that it costs."""
+
+    budget: float
+    cost: float
+
+
+def _between(low: _Trial, high: _Trial, target: float, interpolates: bool) -> float:
+    """Return the next budget to try, between one that costs too little and one that costs too much.
+
+    On log scales the cost is nearly a straight line, so interpolating takes about half as many
+    trials as bisecting does.
+    """
+    share = 0.5
+    if interpolates and low.cost > 0 and high.cost < math.inf:
+        share = math.log(target / low.cost) / math.log(high.cost / low.cost)
+    return float(low.budget * (high.budget / low.budget) ** share)
+
+
 def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage, ...]:
     """Return a plan's stages (its sequences of rounds) with the least noise that epsilon allows.
 
@@ -216,20 +237,20 @@ def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage,
     spent = accounting.mu_squared(_counted(stages_with(budget)))
     if spent:
         budget *= budget / spent
-    best, enough, too_much = None, 0.0, math.inf
-    for _ in range(25):
+    best, enough, too_much = None, _Trial(0.0, 0.0), _Trial(math.inf, math.inf)
+    for attempt in range(25):
         stages = tuple(stages_with(budget))
         cost = accounting.epsilon_of(_counted(stages), delta)
         if cost <= epsilon:
-            best, enough = stages, budget
+            best, enough = stages, _Trial(budget, cost)
             if cost >= 0.998 * epsilon:
                 break
         else:
-            too_much = budget
-        # Epsilon grows roughly as the budget's square root. Once the answer is bracketed, bisect.
+            too_much = _Trial(budget, cost)
+        # Epsilon grows roughly as the budget's square root.
         budget *= min(max(0.999 * epsilon / max(cost, 1e-12), 0.1), 10) ** 1.8
-        if enough and too_much < math.inf:
-            budget = math.sqrt(enough * too_much)
+        if enough.budget and too_much.budget < math.inf:
+            budget = _between(enough, too_much, 0.999 * epsilon, attempt < _INTERPOLATED_TRIALS)
     if best is None:
         raise UserError(
             f"no noise was found that gives epsilon {epsilon:g} at delta {delta:g}; "
