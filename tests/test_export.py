@@ -30,7 +30,9 @@ WIDE = COLUMNS | {
 
 @pytest.fixture(scope="module")
 def trained():
-    return {n: fit(job(classes=n, strategy={"steps": 2}), table(2000, classes=n)) for n in (2, 3)}
+    """With a seed, since some noise gives a calibration so steep that it rounds to 0 and 1."""
+    jobs = {n: job(classes=n, strategy={"steps": 2}) for n in (2, 3)}
+    return {n: fit(asked, table(2000, classes=n), seed=0) for n, asked in jobs.items()}
 
 
 @pytest.fixture
