@@ -6,7 +6,7 @@ import pytest
 from flower_raco.core.base import exact
 from flower_raco.core.gradients.linear import Basis, LinearInputs, MatrixBasis
 from flower_raco.core.records.rows import CompactRows
-from flower_raco.core.site.deadlines import _synthetic
+from flower_raco.core.site.deadlines import _slowest_tables
 from flower_raco.job.planning import make_plan
 
 from helpers import dense_rows, job
@@ -51,6 +51,8 @@ def test_one_hot_features_that_are_added_in_pairs_give_the_dense_sums(one_hot):
 
 
 @pytest.mark.parametrize("rows", [1, 50])
-def test_a_timing_run_skips_no_feature(rows):
-    numbers = _synthetic(make_plan(job(), 1).data, rows, are_identical=True).inputs.numbers
-    assert numbers.any(axis=0).all()
+def test_a_timing_run_covers_skipping_no_feature_and_the_largest_copy(rows):
+    columns = {f"x{at}": {"min": 0, "max": 1} for at in range(40)}
+    tables = _slowest_tables(make_plan(job(data={"columns": columns}), 1), rows)
+    read = [len(LinearInputs(each.inputs)._lean_rows(slice(None)).numbers_at) for each in tables]
+    assert read == [81, 81, 48]  # Forty numbers, their indicators and the constant; 60% of those.

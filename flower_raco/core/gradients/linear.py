@@ -54,7 +54,7 @@ _CHUNK_VALUES = 2**18
 """How many stored feature values are processed at a time for norms, to keep temporaries small."""
 _MIN_CHUNK_ROWS = 2**10
 """The fewest rows in a chunk for norms. With fewer, each chunk's work on the matrix dominates."""
-_MOST_KEPT = 0.6
+MOST_KEPT = 0.6
 """The largest share of a table's dense features that are copied, to leave out those that are all 0.
 
 Each number has an indicator of blanks, so without blanks nearly half of the features are 0. Up to
@@ -313,7 +313,7 @@ class LinearInputs:
         """
         if self._lean is not None:
             return self._lean
-        lean = self.rows.without_zero_columns(_MOST_KEPT, by_feature=isinstance(indices, slice))
+        lean = self.rows.without_zero_columns(MOST_KEPT, by_feature=isinstance(indices, slice))
         if self._is_wide:
             self._lean = lean
         return lean

@@ -31,6 +31,8 @@ _TAILS_SHARE = 2.0**-40
 """The share of every plan's delta that pays for the noise sampler's truncated tails."""
 _MAX_DRAWS = 2.0**64
 """A generous bound on the draws of noise by all sites in all rounds of the largest plan."""
+_LOG_ERROR = 2.0**-49
+"""A bound on the relative rounding error in the logarithm of a normal probability."""
 _GRID_POINTS = 100_000
 """The number of points into which the range of the privacy loss is discretised."""
 
@@ -136,7 +138,8 @@ def _is_private(mu: float, epsilon: float, delta: float) -> bool:
 
     first = float(log_ndtr(mu / 2 - epsilon / mu))
     second = epsilon + float(log_ndtr(-mu / 2 - epsilon / mu))
-    return math.exp(first) * -math.expm1(min(second - first, 0.0)) <= delta
+    rounding = _LOG_ERROR * (1 + abs(first) + abs(second))
+    return math.exp(first) * -math.expm1(min(second - first, 0.0) - rounding) <= delta
 
 
 def _last_safe(is_safe: Callable[[float], bool], safe: float, unsafe: float) -> float:

@@ -20,11 +20,12 @@ import numpy as np
 
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.base.settings import Positive, Settings
+from flower_raco.core.gradients.linear import MOST_KEPT
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.records import Encoded, Records
-from flower_raco.core.records.rows import build_rows
+from flower_raco.core.records.rows import CompactRows, build_rows
 from flower_raco.core.site.policy import row_bytes
 from flower_raco.core.site.subnormals import Runner, flushing_thread
 from flower_raco.core.site.summation import Summation
@@ -181,12 +182,12 @@ def _estimate(
 
     Larger and larger synthetic tables are timed, until the work on the rows outweighs a round's
     fixed cost. Distinct rows miss the processor's cache, and identical rows queue to add to the
-    same sums. So any model but a network is timed on both, and the slower time counts.
+    same sums. Features that are 0 in every row save later work, but first cost a copy of the
+    others. So any model but a network is timed on all three, and the slowest time counts.
     """
 
     def time_on(rows: int) -> float:
-        cases = [False] if plan.network else [False, True]
-        tables = (_synthetic(plan.data, rows, are_identical) for are_identical in cases)
+        tables = _slowest_tables(plan, rows)
         return max(run(partial(_time_release, plan, model, release, table)) for table in tables)
 
     most_rows = min(max_rows, max(_MAX_SYNTHETIC_BYTES // _bytes_per_row(plan), 1))
@@ -231,6 +232,19 @@ def _slowest_broadcast(plan: Plan, model: Model) -> Broadcast:
         basis=draw(size=(plan.data.width,) * 2) if allows_whitening(plan) else None,
         temperature=2.0,  # It differs from the sharpness, so probabilities are computed twice.
     )
+
+
+def _slowest_tables(plan: Plan, rows: int) -> Iterator[Records]:
+    """Make, one at a time, each kind of synthetic table on which a release may be slowest."""
+    yield _synthetic(plan.data, rows, are_identical=False)
+    if plan.network:
+        return
+    yield _synthetic(plan.data, rows, are_identical=True)
+    table = _synthetic(plan.data, rows, are_identical=False)
+    if isinstance(table.inputs, CompactRows):
+        numbers = table.inputs.numbers
+        numbers[:, int(MOST_KEPT * numbers.shape[1]) :] = 0  # This makes the largest copy.
+        yield table
 
 
 def _synthetic(schema: Schema, rows: int, are_identical: bool) -> Records:
