@@ -1,4 +1,8 @@
-"""Small synthetic tables and jobs, and a federation of deployed sites on the in-process grid."""
+"""Small synthetic tables and jobs, and a federation of deployed sites on the in-process grid.
+
+The operator's tools are imported where they are used. They load Flower's web stack, which the GPU
+tests do without.
+"""
 
 import operator
 import re
@@ -24,8 +28,6 @@ from flower_raco.core.site.serving import Service
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.summation import Summation
 from flower_raco.core.site.worker import Worker, calculator_for
-from flower_raco.tools.site_review import Review
-from flower_raco.tools.site_setup import create_site, peer_line, site_file_text
 from flower_raco.transport.in_process import InProcessGrid
 
 ROOT = Path(__file__).parent.parent
@@ -96,6 +98,8 @@ def exact_sums(summation, release, broadcast, seed=0):
 
 def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out=None):
     """Set up a site for each table of a dict, pin each other's keys, and return the site files."""
+    from flower_raco.tools.site_setup import create_site, peer_line, site_file_text
+
     paths = {name: folder / name / "site.toml" for name in tables}
     for name, path in paths.items():
         path.parent.mkdir(parents=True)
@@ -187,6 +191,8 @@ class Serving:
 
 def approve(paths, trained, runs=1, series=None, seconds=None):
     """Approve a job at each site. Without `seconds`, the deadlines are too short to wait for."""
+    from flower_raco.tools.site_review import Review
+
     for path in paths.values():
         review = Review(SiteFile.load(path), trained, len(paths), series and series.stages)
         rounds = {release.name: seconds or 1e-3 for release, _ in review.plan.releases}

@@ -7,15 +7,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from simulations import (
-    clipping,
-    end_to_end,
-    end_to_end_programs,
-    satisfaction,
-    speed,
-    timing,
-    widths,
-)
+from simulations import clipping, end_to_end, end_to_end_programs, satisfaction, speed, widths
 from simulations.__main__ import app
 from simulations.runner import Runner, grid
 
@@ -227,6 +219,8 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path):
 
 
 def test_the_dropouts_and_the_timings_run_in_their_tiny_forms(tmp_path):
+    from simulations import timing  # It loads Flower's web stack, which the GPU tests do without.
+
     (found,) = quick("dropouts", "skewed", "--out", tmp_path)
     assert found["charged_once"] == 1
     assert quick("many_sites", "100", "--out", tmp_path)[0]["ratio"] > 0
