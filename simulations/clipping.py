@@ -28,6 +28,8 @@ CASES = (*_IMAGES, *_TABLES)
 
 _DEFAULT_RATE = 2.0
 """The default learning rate of `adaptive-clipping`."""
+_CNN_MICRO_BATCH = 2048
+"""Three of these hold a sample of about 6,000 images with hardly any padding."""
 _FIRST_FRESH_SEED = 100
 _SETTING = ["data", "model", "rule", "norm", "rate"]
 
@@ -103,14 +105,17 @@ def job_for(data: str, model: str, rule: str, quick: bool) -> tuple[dict[str, An
     On images, the batches and epochs are the paper's. On tables, they are our defaults.
     """
     strategy: dict[str, Any] = {"name": "adaptive-clipping", "clipping": rule}
+    architecture: dict[str, Any] = {"kind": model}
     if data in _IMAGES:
         strategy |= {"schedule": "constant", "sample_rate": 0.11, "steps": 450}
+    if model == "cnn" and not quick:
+        architecture["micro_batch"] = _CNN_MICRO_BATCH
     if quick:
         strategy |= {"sample_rate": 1.0, "steps": 3}
     job: dict[str, Any] = {
         "privacy": {"epsilon": 1.0, "delta": 1e-5},
         "strategy": strategy,
-        "model": {"kind": model},
+        "model": architecture,
     }
     if data == "adult":
         job["constraints"] = [

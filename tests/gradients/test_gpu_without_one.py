@@ -90,7 +90,7 @@ def test_the_batch_follows_the_size_of_the_gpu_and_not_what_is_on_it():
 
     assert size(2**35, 2**35) == size(2**35, 2**30) == 512
     assert size(2**33, 2**33) == size(2**35, 2**35, 1 / 4) == 128
-    assert size(2**37, 2**37) == 768  # No GPU needs a larger batch to stay busy.
+    assert size(2**37, 2**37) == 1024  # No GPU needs a larger batch to stay busy.
 
 
 def test_a_records_memory_includes_the_patches_of_its_convolutions():

@@ -41,6 +41,20 @@ def on_host(array: DeviceArray) -> NDArray[Any]:
     return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
 
+def total_on_host(total: DeviceArray) -> NDArray[Any]:
+    """Return a round's total as a NumPy array. A GPU writes it to page-locked memory.
+
+    Such a copy is many times as fast as that of `on_host`. But torch keeps the memory for reuse, so
+    it suits only an array that comes again in every round.
+
+    Args:
+        total: A NumPy array or a tensor.
+    """
+    if isinstance(total, np.ndarray) or not total.is_cuda:
+        return on_host(total)
+    return on_host(namespace(total).empty_like(total, device="cpu", pin_memory=True).copy_(total))
+
+
 def as_array(value: Any) -> NDArray[Any]:
     """Return a value as a NumPy array.
 

@@ -19,7 +19,7 @@ _CPU_BYTES = 2**26
 """The memory that one micro-batch may allocate on a CPU. Far less is held at any one time."""
 _GPU_SHARE = 1 / 4
 """The share of a GPU's memory for one micro-batch. The rest is for records and other programs."""
-_MAX_GPU_BYTES = 12 * 2**30
+_MAX_GPU_BYTES = 16 * 2**30
 """A micro-batch of this size keeps any GPU busy. A larger one would only add padding."""
 _REUSED_BYTES = 2**25 - 2**14
 """The size of a block that is allocated and freed once, to speed up later allocations.

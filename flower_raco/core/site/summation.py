@@ -17,7 +17,7 @@ import numpy as np
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from flower_raco.core.base.arrays import DeviceArray, Ints, namespace, on_host
+from flower_raco.core.base.arrays import DeviceArray, Ints, namespace, total_on_host
 from flower_raco.core.base.blocks import joined
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
@@ -236,7 +236,7 @@ def _add_up(
         )
         for index, statistic in enumerate(statistics):
             totals[index] = statistic.added_to(totals[index], rows)
-    return [on_host(total) for total in totals]
+    return [total_on_host(total) for total in totals]
 
 
 class SummationKey(NamedTuple):
