@@ -133,6 +133,13 @@ def odd_shapes():
     return nn.Sequential(nn.Linear(6, 147), *images, *attention, nn.Flatten(), nn.Linear(50, 3))
 
 
+def wide():
+    """At 512 records a batch, its middle layer runs as a convolution and is summed in bytes."""
+    return nn.Sequential(
+        nn.Linear(6, 99), nn.ReLU(), nn.Linear(99, 97), nn.ReLU(), nn.Linear(97, 3)
+    )
+
+
 def looking_up():
     """It fails on a record whose numbers are no tokens of its table."""
     network = NETWORKS["first token"][2]()
@@ -182,6 +189,7 @@ MODELS = {
     "layered, tokens": ({"classes": [0, 1, 2], **ARRAYS}, looking_up, "Layered"),
     "layered, recurrent": ({"classes": [0, 1, 2], **ARRAYS}, recurrent, "Layered"),
     "layered, odd shapes": ({"classes": [0, 1, 2], **ARRAYS}, odd_shapes, "Layered"),
+    "layered, wide": ({"classes": [0, 1, 2], **ARRAYS}, wide, "Layered"),
     "vectorised": ({"classes": [0, 1, 2], "columns": TABLE}, untraceable, "Vectorised"),
     "one by one": ({"classes": [0, 1, 2], **ARRAYS}, branches, "OneByOne"),
 }
@@ -265,9 +273,9 @@ def model_and_plans(name, device="cpu"):
     """A plan for each statistic that the model can release, under any noise that takes it."""
     data, make, path = MODELS[name]
     schema = Schema(label="y", **data)
-    model = ModelChoice(**({"module": make, "micro_batch": 8} if make else {})).build(
-        schema, device
-    )
+    network = {"module": make, "micro_batch": 512 if make is wide else 8}
+    model = ModelChoice(**(network if make else {})).build(schema, device)
+    assert make is not wide or model.micro_batch == 512
     assert not make or type(model.backends.training.backend).__name__ == path
     plans = {}
     for statistic in STATISTICS:
@@ -383,7 +391,7 @@ CASES = [(m, f) for m in MODELS for f in FORMATS if MODELS[m][0]["columns"] in F
 CASES += [("query", file) for file in ("data.csv", "data.xlsx", "data.parquet", "frame")]
 ONE_FORMAT = {"additive": "data.csv", "layered, copied": "data.csv", "query of people": "data.csv"}
 ONE_FORMAT |= dict.fromkeys(["layered, tokens", "layered, recurrent"], "data.parquet")
-ONE_FORMAT["layered, odd shapes"] = "data.npz"
+ONE_FORMAT |= dict.fromkeys(["layered, odd shapes", "layered, wide"], "data.npz")
 ONE_FORMAT["pairs"] = "data.csv"
 ONE_FORMAT |= dict.fromkeys(["costs", "costs, layered"], "data.csv")
 CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == file]

@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from flower_raco.core.gradients import kernels
+
 _ENTRIES = 16
 """The multiple to which rows are padded. It fills the widest vector register with floats."""
 
@@ -70,7 +72,7 @@ def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if outputs % _ENTRIES or features % _ENTRIES:
         weight = functional.pad(weight, (0, -features % _ENTRIES, 0, -outputs % _ENTRIES))
     bias = None if bias is None else padded_rows(bias)
-    result = functional.linear(padded_rows(input), weight, bias)
+    result = kernels.linear(padded_rows(input), weight, bias)
     return result[..., :outputs] if outputs % _ENTRIES else result
 
 

@@ -18,6 +18,7 @@ from torch.nn import functional
 from flower_raco.core.gradients import alignment, batching, per_parameter, tracing
 from flower_raco.core.gradients.backend import GradientBackend, NetworkAdapter, reseed
 from flower_raco.core.gradients.clipping import Forward
+from flower_raco.core.gradients.kernels import channels_last
 from flower_raco.core.gradients.per_parameter import Full, ParameterGradient, outer_products
 from flower_raco.core.gradients.tracing import arguments_of, aten, input_of, kind_of, shape_of
 
@@ -146,18 +147,8 @@ def _operation_for(
         return lambda output: output.relu() if output._is_view() else output.relu_()
     operation = batching.batched(node, per_record, values)
     if kind_of(node) is aten.conv2d and not per_record.intersection(node.all_input_nodes[1:]):
-        # With the channels last, a convolution and any pooling after it are several times as fast.
-        return lambda *tensors: _channels_last(operation(*map(_channels_last, tensors)))
+        return lambda *tensors: channels_last(operation(*map(channels_last, tensors)))
     return operation
-
-
-def _channels_last(values: Tensor) -> Tensor:
-    """Store single-precision images or kernels with their channels last. Return others unchanged.
-
-    In that layout, the double-precision kernels would round by position.
-    """
-    is_suited = values.ndim == 4 and values.dtype == torch.float32
-    return values.to(memory_format=torch.channels_last) if is_suited else values
 
 
 def _layers_with_formulas(trace: tracing.Trace, trained: dict[fx.Node, int]) -> set[fx.Node]:

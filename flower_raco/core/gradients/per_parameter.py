@@ -23,6 +23,7 @@ from flower_raco.core.gradients.alignment import (
     padded_rows,
     summed_outer_products,
 )
+from flower_raco.core.gradients.integer_products import LARGEST, summed_products
 
 _BLOCK = 2**10
 """The most squares of a norm that are added in the network's precision. Blocks add up in double."""
@@ -34,10 +35,8 @@ The other half of the excess covers the rounding when a gradient is scaled.
 """
 _CHUNK_ENTRIES, _GPU_CHUNK_ENTRIES = 2**18, 2**26
 """How many gradient entries are processed at a time. On a CPU, this many stay in its cache."""
-_CHUNK_FACTORS = 2**16
-"""About how many entries of a dense layer's factors a CPU holds in double precision at a time."""
-_FEWEST_IN_CHUNK = 256
-"""The fewest records in such a chunk. A matrix product over fewer would wait for memory."""
+_UNITS_PER_PRODUCT = math.ceil(2**exact.BITS / LARGEST**2)
+"""The fixed-point units in a product of two truncated factors, so that none exceeds `LARGEST`."""
 _MAX_SINGLE_PRECISION_ERROR = 2.0**-6
 """If positions * widths * machine epsilon exceeds this, `_norms_by_products` uses double precision.
 
@@ -55,13 +54,17 @@ Arrange = Callable[[Tensor], Tensor]
 """A function that views a summed gradient with its axes in the order of the parameter's own."""
 
 
+def _as_stored(sums: Tensor) -> Tensor:
+    return sums
+
+
 @dataclass(frozen=True)
 class ParameterGradient(ABC):
     """One parameter's gradient for each record of a batch. Each subclass is a way to store it."""
 
     tensors: Sequence[Tensor]
     """The floating-point tensors that hold the gradients. Each has a row for every record."""
-    arrange: Arrange = torch.flatten
+    arrange: Arrange = _as_stored
     """Reorders the entries of a sum, if they are not stored in the parameter's own order."""
 
     @property
@@ -138,9 +141,8 @@ class OuterProduct(ParameterGradient):
     """Gradients of a dense layer's weight that are each one outer product.
 
     `tensors` holds the left and the right factor, with shape (records, width). In `add`, each
-    factor is scaled to the square root of the scaled gradient's norm and truncated to half of the
-    fixed-point bits. A matrix product then gives the exact sum, and no record's gradient is ever
-    formed.
+    factor is scaled to the square root of the scaled gradient's norm and truncated to 16-bit
+    integers. A matrix product then gives the exact sum, and no record's gradient is ever formed.
     """
 
     has_bias: bool = False
@@ -155,22 +157,17 @@ class OuterProduct(ParameterGradient):
         return torch.mul(*self._factor_norms.unbind())
 
     def add(self, scales: Tensor, total: Tensor) -> None:
-        roots = (scales * self.norms).mul_(2.0**exact.BITS).sqrt_()
-        stretches = (roots / self._factor_norms).to(self.tensors[1].dtype).unsqueeze(2)
-        rows, columns = (factor.shape[1] for factor in self.tensors)
-        step = max(_CHUNK_FACTORS // (rows + columns), _FEWEST_IN_CHUNK)
-        step = 2 ** (step - 1).bit_length() if total.is_cpu else len(scales)
-        weights, biases = scales.new_zeros(rows, columns), scales.new_zeros(rows)
-        chunks = (torch.split(each, step) for each in (*self.tensors, *stretches.unbind()))
-        for left, right, left_stretch, right_stretch in zip(*chunks, strict=True):
-            left = _truncated(left * left_stretch).double().T
-            weights.addmm_(left, _truncated(right * right_stretch).double())
-            if self.has_bias:
-                biases.addmv_(left, right_stretch.int().double().view(-1))
-        del left
-        _add(total[: rows * columns], self.arrange(weights).long())
+        (left, right), weights = self.tensors, super().entries
+        roots = (scales * self.norms).mul_(2.0**exact.BITS / _UNITS_PER_PRODUCT).sqrt_()
+        left_stretch, right_stretch = (roots / self._factor_norms).to(right.dtype).unsqueeze(2)
+        columns = right.shape[1]
+        left, right = (left * left_stretch).short(), (right * right_stretch).short()
         if self.has_bias:
-            _add(total[rows * columns :], biases.long())
+            right = torch.cat([right, right_stretch.short()], 1)
+        for sums, multiplier in summed_products(left, right):
+            units = multiplier * _UNITS_PER_PRODUCT
+            _add(total[:weights], self.arrange(sums[:, :columns]), units)
+            _add(total[weights:], sums[:, columns:], units)
 
     @cached_property
     def _factor_norms(self) -> Tensor:
@@ -240,9 +237,7 @@ class NetworkGradients:
         return total
 
 
-def outer_products(
-    left: Tensor, right: Tensor, arrange: Arrange = torch.flatten
-) -> ParameterGradient:
+def outer_products(left: Tensor, right: Tensor, arrange: Arrange = _as_stored) -> ParameterGradient:
     """Store gradients that are each a sum of outer products over positions.
 
     Args:
