@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
@@ -104,7 +104,7 @@ class Review:
         try:
             site.open_key()
             site.require_allowed(plan, site.name)
-            model = self._build_model()
+            model = self._own_model
             if to_serve:
                 self._require_serving_peers()
                 site.require_servable(model)
@@ -127,7 +127,7 @@ class Review:
         Call this before `check_data`, so that the records cannot affect the timing, even through
         the amount of memory in use.
         """
-        return deadlines_for(self.plan, self._build_model(), self.site.serve.max_rows)
+        return deadlines_for(self.plan, self._own_model, self.site.serve.max_rows)
 
     def check_data(self, to_serve: bool = False) -> Iterator[Remark]:
         """Read, inspect and encode the site's tables.
@@ -146,8 +146,9 @@ class Review:
             text = "the job uses held-out test files; this site has none, so adds only noise there"
             yield Remark("warning", text)
 
-    def _build_model(self) -> Model:
-        """Build the site's own model, and refuse it unless it matches the plan."""
+    @cached_property
+    def _own_model(self) -> Model:
+        """The site's own model, which is refused unless it matches the plan."""
         return matching_model(partial(self.site.own_model, default=self.model), self.plan)
 
     def _require_serving_peers(self) -> None:

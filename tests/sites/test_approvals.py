@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from flower_raco.coordinator import sites as server_sites
 from flower_raco.core.privacy.refusal import Code
 from flower_raco.core.site.approvals import Approvals
 from flower_raco.core.site.protocol import ENROL, Envelope, Invitation
+from flower_raco.tools import site_review
 
 from by_hand import NAMES, Coordinator
 from helpers import (
@@ -52,6 +54,12 @@ def site(cli):
     options = "--name", "a", "--data", "data.csv", "--epsilon", 3, "--max-rows", 2000
     assert cli("site", "init", *options).status == 0
     return {"a": Path("site.toml").absolute()}
+
+
+def test_approving_prepares_the_model_once_and_so_warns_of_a_slow_one_once(cli, site):
+    with patch.object(site_review, "matching_model", wraps=site_review.matching_model) as prepared:
+        assert cli("site", "approve", "job.toml").status == 0
+    assert prepared.call_count == 1
 
 
 def test_approving_shows_what_is_asked_and_can_be_withdrawn(cli, site):
