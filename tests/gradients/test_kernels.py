@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+from flower_raco.core.base.device import Device
 from flower_raco.core.gradients import kernels
 
 
-@pytest.mark.parametrize("leading", [(512,), (8, 65), (2, 3, 100)])
+@pytest.mark.parametrize("leading", [(512,), (16, 33), (2, 8, 35)])
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("is_mapped", [False, True])
 def test_a_large_dense_layer_and_its_gradients_equal_torchs(leading, has_bias, is_mapped):
@@ -22,5 +23,16 @@ def test_a_large_dense_layer_and_its_gradients_equal_torchs(leading, has_bias, i
 
     with torch.profiler.profile() as profile:
         found = results(kernels.linear)
-    assert "aten::convolution" in {event.key for event in profile.key_averages()}
+    assert "aten::mkldnn_convolution" in {event.key for event in profile.key_averages()}
     torch.testing.assert_close(found, results(functional.linear), atol=1e-4, rtol=1e-4)
+
+
+def test_a_convolution_keeps_full_precision_whatever_the_program_has_chosen():
+    convolutions = torch.backends.mkldnn.conv
+    convolutions.fp32_precision = "bf16"
+    try:
+        with Device("cpu").settings():
+            assert convolutions.fp32_precision == "ieee"
+        assert convolutions.fp32_precision == "bf16"
+    finally:
+        convolutions.fp32_precision = "none"

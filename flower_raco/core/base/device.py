@@ -102,8 +102,10 @@ class Device:
         adds in no fixed order. The caller's random generator is restored afterwards.
         """
         backends: Any = torch.backends
-        matmul = (backends.mkldnn if self.is_host else backends.cuda).matmul
-        precision, gpus = matmul.fp32_precision, 0 if self.is_host else torch.cuda.device_count()
+        mkldnn = backends.mkldnn
+        scopes = [mkldnn.matmul, mkldnn.conv] if self.is_host else [backends.cuda.matmul]
+        precisions = [scope.fp32_precision for scope in scopes]
+        gpus = 0 if self.is_host else torch.cuda.device_count()
         with (
             torch.random.fork_rng(range(gpus)),
             torch.inference_mode(False),
@@ -113,11 +115,13 @@ class Device:
             _repeatable_cudnn(is_used=not self.is_host),
             warnings.catch_warnings(action="ignore"),
         ):
-            matmul.fp32_precision = "ieee"
+            for scope in scopes:
+                scope.fp32_precision = "ieee"
             try:
                 yield
             finally:
-                matmul.fp32_precision = precision
+                for scope, precision in zip(scopes, precisions, strict=True):
+                    scope.fp32_precision = precision
 
 
 @contextmanager

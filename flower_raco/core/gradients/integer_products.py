@@ -55,9 +55,8 @@ def _suits_bytes(left: Tensor, right: Tensor) -> bool:
     return len(left) >= _FEWEST_IN_BYTES and narrowest >= _NARROWEST_IN_BYTES
 
 
-@cache
 def _has_fast_bytes() -> bool:
-    """Return whether torch has a fast product of bytes for this CPU. Its other one is very slow."""
+    """Return whether torch multiplies bytes with oneDNN here. Otherwise it uses a slow loop."""
     return bool(torch.cpu.get_capabilities().get("avx512_vnni") and torch.backends.mkldnn.enabled)
 
 
@@ -68,7 +67,8 @@ def _bytes_are_exact(records: int, rows: int, columns: int) -> bool:
     If oneDNN is held to older instructions, it adds pairs of products in 16 bits, which saturate.
     Half of the columns are constant, so that their sums are as large as any can be.
     """
-    extremes = torch.tensor([-29_824, -29_569, 29_567, 29_823, 29_824, 1], dtype=torch.int16)
+    digits = [(-116, -128), (-116, 127), (115, 127), (116, 127), (117, -128), (0, 1)]
+    extremes = torch.tensor([_BASE * high + low for high, low in digits], dtype=torch.int16)
     generator = torch.Generator().manual_seed(0)
 
     def integers(width: int) -> Tensor:
@@ -106,6 +106,9 @@ def _in_bytes(left: Tensor, right: Tensor) -> Summands:
 
 
 def _digits(integers: Tensor) -> tuple[Tensor, Tensor]:
-    """Write each integer as 256 * high + low, with both digits from -128 to 127."""
+    """Write each integer as 256 * high + low, with both digits from -128 to 127.
+
+    Casting an integer to int8 keeps its lowest byte, which is the low digit.
+    """
     high = integers.add(_BASE // 2).bitwise_right_shift_(8)
     return high.to(torch.int8), integers.to(torch.int8)

@@ -7,10 +7,13 @@ import math
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor as is_mapped
 from torch.nn import functional
 
 _FEWEST_ROWS, _NARROWEST = 512, 96
 """With fewer rows or narrower weights, a dense layer gains nothing as a convolution."""
+_IMAGES = 16
+"""The rows are dealt into this many images. With fewer, torch does not use oneDNN on one thread."""
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -28,11 +31,14 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         The layer's outputs, in a tensor that is no view.
     """
     *leading, features = inputs.shape
-    is_large = math.prod(leading) >= _FEWEST_ROWS and min(weight.shape) >= _NARROWEST
-    if not (is_large and _is_single_precision_on_cpu(inputs)):
+    rows = math.prod(leading)
+    is_large = rows >= _FEWEST_ROWS and min(weight.shape) >= _NARROWEST
+    # Under `vmap`, each record may have its own weights, which makes a convolution slow.
+    if not (is_large and _is_single_precision_on_cpu(inputs)) or is_mapped(weight):
         return functional.linear(inputs, weight, bias)
-    image = inputs.view(1, -1, 1, features).movedim(-1, 1)
-    outputs = functional.conv2d(image, weight[:, :, None, None], bias).movedim(1, -1)
+    images = inputs.view(math.gcd(rows, _IMAGES), -1, 1, features).movedim(-1, 1)
+    outputs = functional.conv2d(images, weight[:, :, None, None], bias).movedim(1, -1)
+    # Nothing else uses the memory, so autograd need not track a view, and a ReLU can overwrite it.
     result: Tensor = torch.ops.aten._unsafe_view(outputs.contiguous(), (*leading, len(weight)))
     return result
 

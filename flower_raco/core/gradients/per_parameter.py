@@ -157,7 +157,7 @@ class OuterProduct(ParameterGradient):
         return torch.mul(*self._factor_norms.unbind())
 
     def add(self, scales: Tensor, total: Tensor) -> None:
-        (left, right), weights = self.tensors, super().entries
+        (left, right), first_bias = self.tensors, super().entries
         roots = (scales * self.norms).mul_(2.0**exact.BITS / _UNITS_PER_PRODUCT).sqrt_()
         left_stretch, right_stretch = (roots / self._factor_norms).to(right.dtype).unsqueeze(2)
         columns = right.shape[1]
@@ -166,8 +166,9 @@ class OuterProduct(ParameterGradient):
             right = torch.cat([right, right_stretch.short()], 1)
         for sums, multiplier in summed_products(left, right):
             units = multiplier * _UNITS_PER_PRODUCT
-            _add(total[:weights], self.arrange(sums[:, :columns]), units)
-            _add(total[weights:], sums[:, columns:], units)
+            _add(total[:first_bias], self.arrange(sums[:, :columns]), units)
+            if self.has_bias:
+                _add(total[first_bias:], sums[:, columns:], units)
 
     @cached_property
     def _factor_norms(self) -> Tensor:
