@@ -17,6 +17,12 @@ from flower_raco.shortage import shortage
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 """The garbage collector's threshold. Python's default of 700 adds half a second to the imports."""
+_BLAS_SPIN_BITS = "20"
+"""OpenBLAS's idle threads spin for 2 to this power of cycles, and then sleep.
+
+With its default they spin through the work between matrix products, which adds up to a third to a
+training's CPU time.
+"""
 
 
 class _Group(TyperGroup):
@@ -67,6 +73,7 @@ def _options(version: Annotated[bool, _VERSION] = False) -> None:
 def main() -> None:
     """Run the command in `sys.argv`, and exit. Only a bug in this package gives a traceback."""
     os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", _BLAS_SPIN_BITS)  # Read as NumPy loads.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Skips a slow garbage collection of the libraries at exit.
     with warnings.catch_warnings():
