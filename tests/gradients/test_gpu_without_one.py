@@ -86,7 +86,7 @@ def gpu_with(total, free, fraction=1.0):
 def test_the_batch_follows_the_size_of_the_gpu_and_not_what_is_on_it():
     def size(*memory):
         with gpu_with(*memory):
-            return _size_that_fits(2**24, Device("cuda"))
+            return _size_that_fits(2**24, 1000, Device("cuda"))
 
     assert size(2**35, 2**35) == size(2**35, 2**30) == 512
     assert size(2**33, 2**33) == size(2**35, 2**35, 1 / 4) == 128

@@ -15,7 +15,7 @@ from flower_raco.core.base.errors import UserError
 
 Result = TypeVar("Result")
 
-_CPU_BYTES = 2**26
+_CPU_BYTES = 2**27
 """The memory that one micro-batch may allocate on a CPU. Far less is held at any one time."""
 _GPU_SHARE = 1 / 4
 """The share of a GPU's memory for one micro-batch. The rest is for records and other programs."""

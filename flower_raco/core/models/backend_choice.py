@@ -28,8 +28,8 @@ from flower_raco.core.models.validation import sharing_copy, synthetic_records, 
 
 _MAX_BATCH, _MAX_GPU_BATCH = 1024, 4096
 """The largest batch size that is chosen automatically, on a CPU and on a GPU."""
-_AMPLE_BATCH, _CACHE_BYTES = 512, 2**22
-"""On a CPU, a batch of this size hides Python's overhead. A larger one must fit in the cache."""
+_MANY_PARAMETERS = 2**16
+"""With this many, half the largest batch already keeps a CPU busy, and takes less memory."""
 _EFFICIENT_BATCH = 32
 """The smallest efficient batch size. Below it, each parameter's fixed overhead is noticeable."""
 _MAX_BYTES = 2**31
@@ -89,13 +89,14 @@ def choose_backends(
     examples = device.tensor(synthetic_records(network.inputs))
     weights = [p.detach().clone() for p in network.parameters() if p.requires_grad]
     known_good = KnownGood(examples[:1], weights)
+    parameters = sum(parameter.numel() for parameter in network.parameters())
 
     def padded(network: NetworkAdapter, limit: int | None) -> PaddedBackend:
         reference = OneByOne(network, outputs)
         # The reference does not batch records, so padding its batches would only waste time.
         chosen = unbatched = PaddedBackend(reference, 1, known_good)
         if (faster := _faster_than(reference, examples)) is not None:
-            wanted = limit or _size_that_fits(_record_bytes(faster, known_good), device)
+            wanted = limit or _size_that_fits(_record_bytes(faster, known_good), parameters, device)
             chosen = _rounding_evenly(faster, wanted, rounding_probes(unbatched), known_good)
         elif limit != 1:
             chosen = replace(unbatched, slowdown=_UNBATCHED.format(_milliseconds(unbatched)))
@@ -177,11 +178,11 @@ def _record_bytes(backend: GradientBackend, known_good: KnownGood) -> int:
     return max(allocated(3) - allocated(2), 1)
 
 
-def _size_that_fits(record_bytes: int, device: Device) -> int:
+def _size_that_fits(record_bytes: int, parameters: int, device: Device) -> int:
     """Return how many records fit in the device's room, if each allocates this many bytes."""
     efficient = min(_EFFICIENT_BATCH, _MAX_BYTES // record_bytes)
-    in_cache = min(max(_CACHE_BYTES // record_bytes, _AMPLE_BATCH), _MAX_BATCH)
-    largest = in_cache if device.is_host else _MAX_GPU_BATCH
+    on_cpu = _MAX_BATCH if parameters < _MANY_PARAMETERS else _MAX_BATCH // 2
+    largest = on_cpu if device.is_host else _MAX_GPU_BATCH
     return min(max(device.room // record_bytes, efficient, 1), largest)
 
 
