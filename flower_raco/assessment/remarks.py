@@ -190,8 +190,8 @@ def warnings_about(
         if ranking and rest <= _RARE:
             return [
                 f"The prediction is {commonest.value} for {share}, as is usual where the outcome "
-                f"is rare. {ranking} Add a recall constraint to make the model flag the likeliest "
-                "cases."
+                f"is rare. {ranking} A recall constraint makes the model flag the likeliest cases, "
+                "if there are enough of them to hold its bound."
             ]
         return [
             f"The model is constant: it predicts {commonest.value} for {share}. "
