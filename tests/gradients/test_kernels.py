@@ -36,3 +36,9 @@ def test_a_convolution_keeps_full_precision_whatever_the_program_has_chosen():
         assert convolutions.fp32_precision == "bf16"
     finally:
         convolutions.fp32_precision = "none"
+
+
+def test_a_precision_that_was_inherited_is_inherited_afterwards():
+    with torch.backends.mkldnn.flags(enabled=True, fp32_precision="bf16"), Device("cpu").settings():
+        pass
+    assert torch.backends.mkldnn.conv.fp32_precision != "bf16"

@@ -158,7 +158,7 @@ def test_memory_for_a_pass_does_not_grow_with_the_batch():
     model = built(small, FLAT, micro_batch=64)
     sizes = [len(range(10_000)[rows]) for rows in model.micro_batches(10_000)]
     assert (max(sizes), sum(sizes)) == (64, 10_000)
-    assert built(lambda: stack(nn.Linear(6, 32000), nn.Linear(32000, 3)), FLAT).micro_batch < 512
+    assert built(lambda: stack(nn.Linear(6, 64000), nn.Linear(64000, 3)), FLAT).micro_batch < 512
 
 
 @pytest.mark.integration

@@ -1,7 +1,7 @@
 """Choosing torch's device, and telling whether a record or the machine caused an error."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
@@ -120,8 +120,7 @@ class Device:
             try:
                 yield
             finally:
-                for scope, precision in zip(scopes, precisions, strict=True):
-                    scope.fp32_precision = precision
+                _restore_precisions(scopes, precisions)
 
 
 @contextmanager
@@ -146,10 +145,14 @@ def _repeatable_cudnn(is_used: bool) -> Iterator[None]:
     finally:
         cudnn.deterministic, cudnn.benchmark = choice
         cudnn.allow_tf32 = "tf32" in precisions[1:]
-        for scope, precision in zip(scopes, precisions, strict=True):
-            scope.fp32_precision = "none"  # It now inherits its precision, as it may have before.
-            if scope.fp32_precision != precision:
-                scope.fp32_precision = precision
+        _restore_precisions(scopes, precisions)
+
+
+def _restore_precisions(scopes: Sequence[Any], precisions: Sequence[str]) -> None:
+    for scope, precision in zip(scopes, precisions, strict=True):
+        scope.fp32_precision = "none"  # It now inherits its precision, as it may have before.
+        if scope.fp32_precision != precision:
+            scope.fp32_precision = precision
 
 
 def unless_failing(work: Callable[[], Result]) -> Result | None:

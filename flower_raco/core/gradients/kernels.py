@@ -13,7 +13,7 @@ from torch.nn import functional
 _FEWEST_ROWS, _NARROWEST = 512, 96
 """With fewer rows or narrower weights, a dense layer gains nothing as a convolution."""
 _IMAGES = 16
-"""The rows are dealt into this many images. With fewer, torch does not use oneDNN on one thread."""
+"""The most images into which the rows are dealt. With fewer, one thread would not use oneDNN."""
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
