@@ -44,8 +44,8 @@ def on_host(array: DeviceArray) -> NDArray[Any]:
 def total_on_host(total: DeviceArray) -> NDArray[Any]:
     """Return a round's total as a NumPy array. A GPU writes it to page-locked memory.
 
-    Such a copy is many times as fast as that of `on_host`. But torch keeps the memory for reuse, so
-    it suits only an array that comes again in every round.
+    That spares the staging copy that `on_host` needs. But torch keeps such memory for reuse, so it
+    suits only an array that comes again in every round.
 
     Args:
         total: A NumPy array or a tensor.

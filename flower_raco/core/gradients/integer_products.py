@@ -65,7 +65,7 @@ def _bytes_are_exact(records: int, rows: int, columns: int) -> bool:
     """Test the product of digits at one shape, on synthetic integers whose digits are extreme.
 
     If oneDNN is held to older instructions, it adds pairs of products in 16 bits, which saturate.
-    Half of the columns are constant, so that their sums are as large as any can be.
+    Half of the columns are constant, so that their sums are nearly as large as any can be.
     """
     digits = [(-116, -128), (-116, 127), (115, 127), (116, 127), (117, -128), (0, 1)]
     extremes = torch.tensor([_BASE * high + low for high, low in digits], dtype=torch.int16)

@@ -36,7 +36,10 @@ The other half of the excess covers the rounding when a gradient is scaled.
 _CHUNK_ENTRIES, _GPU_CHUNK_ENTRIES = 2**18, 2**26
 """How many gradient entries are processed at a time. On a CPU, this many stay in its cache."""
 _UNITS_PER_PRODUCT = math.ceil(2**exact.BITS / LARGEST**2)
-"""The fixed-point units in a product of two truncated factors, so that none exceeds `LARGEST`."""
+"""How many fixed-point units a product of 1 by 1 is worth, in the sum of an `OuterProduct`.
+
+It is the least number at which no entry of a clipped gradient's factors exceeds `LARGEST`.
+"""
 _MAX_SINGLE_PRECISION_ERROR = 2.0**-6
 """If positions * widths * machine epsilon exceeds this, `_norms_by_products` uses double precision.
 

@@ -29,7 +29,7 @@ from flower_raco.core.models.validation import sharing_copy, synthetic_records, 
 _MAX_BATCH, _MAX_GPU_BATCH = 1024, 4096
 """The largest batch size that is chosen automatically, on a CPU and on a GPU."""
 _MANY_PARAMETERS = 2**16
-"""With this many, half the largest batch already keeps a CPU busy, and takes less memory."""
+"""From this many parameters on, a CPU takes half of `_MAX_BATCH`, to hold less memory."""
 _EFFICIENT_BATCH = 32
 """The smallest efficient batch size. Below it, each parameter's fixed overhead is noticeable."""
 _MAX_BYTES = 2**31
