@@ -1,8 +1,10 @@
 # The public names. `__init__.py` reads this file, and so do type checkers.
 from .adaptation.adapt import adapt as adapt
+from .analyses.result import RunResult as RunResult
 from .analyses.strategy import QOP as QOP
 from .analyses.strategy import AdaptiveClipping as AdaptiveClipping
 from .analyses.strategy import RaCO as RaCO
+from .api.dp_events import dp_events as dp_events
 from .api.estimator import RaCOClassifier as RaCOClassifier
 from .api.fit import fit as fit
 from .api.fit import frontier as frontier

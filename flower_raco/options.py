@@ -6,11 +6,16 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from flwr.app import MetricRecord
+
     from flower_raco.core.records.reading import Source
     from flower_raco.run.warm_start import RunSource
 
 Progress = Callable[[int, int], None]
 """A progress callback, which is called as `progress(finished_rounds, total_rounds)`."""
+
+OnRound = Callable[[int, "MetricRecord"], object]
+"""A callback for released estimates, which is called as `on_round(round_number, metrics)`."""
 
 MAX_ROWS = 2_000_000
 """The most rows in a synthetic table. With 50 columns, drawing this many takes about 4 GB."""
@@ -21,7 +26,7 @@ class Options:
     """How to run a job on simulated sites. `fit` describes each option in full.
 
     Attributes:
-        split: The number of sites to split a single table over.
+        split: How to split a single table over sites, in one of the forms of `parse_split`.
         images: The folder that image paths are relative to.
         ledger: The file that tracks a lifetime privacy budget, to which the run is charged.
         resume: Whether to continue the stopped run in `out`.
@@ -31,9 +36,10 @@ class Options:
         progress: Called after each round, as `progress(finished_rounds, total_rounds)`.
         held_out: Test tables for a private evaluation, one for each training table.
         start: An earlier run to warm-start from.
+        on_round: Called with each round's number and its released estimates.
     """
 
-    split: int | None = None
+    split: int | str | None = None
     images: str | PathLike[str] | None = None
     ledger: str | PathLike[str] | None = None
     resume: bool = False
@@ -43,3 +49,4 @@ class Options:
     progress: Progress | None = None
     held_out: "Source | Sequence[Source]" = ()
     start: "RunSource | None" = None
+    on_round: OnRound | None = None

@@ -28,7 +28,7 @@ from flower_raco.core.spec.schema import Schema
 from helpers import ROOT, DeployedGrid, blocks, edit, make_sites, quick_job, table, write_loans
 
 SHELL_PAGES = "drafting", "usage", "predicting", "updating", "queries"
-PYTHON_PAGES = "privacy", "constraints", "flower", "models", "pairs", "scikit-learn", "queries"
+PYTHON_PAGES = "privacy", "constraints", "models", "pairs", "scikit-learn", "queries"
 
 
 @pytest.mark.integration
@@ -111,7 +111,7 @@ def test_the_examples_of_codes_special_values_and_units_are_read():
 
 
 def test_every_link_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "clients" / "README.md"):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cs]*/**/README.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)

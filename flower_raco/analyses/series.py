@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.analyses.evaluation_counts import EvaluationResult
-from flower_raco.analyses.strategy import PrivateStrategy, RunResult
+from flower_raco.analyses.result import RunResult
+from flower_raco.analyses.strategy import PrivateStrategy
 from flower_raco.analyses.trials import Series, best_of, series_findings, trial_plan
 from flower_raco.analysis import Sums, saved, split_parts
 from flower_raco.assessment.rates import assess_constraints

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Result
 
 from flower_raco.analyses.evaluation_counts import EvaluationResult
 from flower_raco.analyses.evaluation_results import TrainingInfluence, assess_results
+from flower_raco.analyses.result import RunResult, array_record, step_metrics
 from flower_raco.analyses.training import Training
 from flower_raco.analysis import Analysis
 from flower_raco.assessment.results import Json
@@ -31,12 +31,11 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import LARGEST
 from flower_raco.job.costs import Costs
 from flower_raco.job.job import Job, JobSource, Privacy, as_job
-from flower_raco.options import Progress
+from flower_raco.options import OnRound, Progress
 from flower_raco.report.build import build_report
 from flower_raco.report.explanation import explanation_fields, flat_columns_warning
 from flower_raco.run.anchor import anchor_fields, anchor_of
 from flower_raco.run.folder import RunFolder
-from flower_raco.run.run import Run
 from flower_raco.run.warm_start import RunSource, WarmStart, with_indicators
 from flower_raco.strategies.base import Algorithm
 from flower_raco.strategies.costs import with_moved_threshold
@@ -44,21 +43,6 @@ from flower_raco.strategies.descent.typical_row import typical_row
 from flower_raco.strategies.qop.settings import PerturbationSettings
 
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
-
-
-class RunResult(Run, Result):
-    """A `Run` that is also the `Result` that Flower's strategies return.
-
-    Args:
-        job: The job that was trained.
-        state: The model's state dict, which also becomes Flower's `arrays`.
-        report: The content of report.json.
-        history: The content of history.csv.
-    """
-
-    def __init__(self, job: Job, state: Arrays, report: Json, history: pd.DataFrame) -> None:
-        Run.__init__(self, job, state, report, history)
-        Result.__init__(self, _array_record(state))
 
 
 class PrivateStrategy(Coordinator[RunResult]):
@@ -190,9 +174,10 @@ class PrivateStrategy(Coordinator[RunResult]):
         *,
         out: str | PathLike[str] | RunFolder | None = None,
         resume: bool = False,
-        sites: Sequence[str] = (),
+        sites: Sequence[str] | int = (),
         seed: int | None = None,
         progress: Progress | None = None,
+        on_round: OnRound | None = None,
         patience: float | None = PATIENCE_SECONDS,
         on_wait: Callable[[str], None] | None = None,
     ) -> RunResult:
@@ -209,10 +194,12 @@ class PrivateStrategy(Coordinator[RunResult]):
                 number of finished rounds and the current weights. It may return metrics.
             out: A folder for each round's checkpoint, and for the finished run.
             resume: Continue the stopped run in `out`, at no extra privacy cost.
-            sites: The names of the sites to invite, in place of those in the job.
+            sites: The names of the sites to invite or their number, in place of the job's.
             seed: For simulations, fixes only the noise that the server adds. A run with a seed is
                 not private.
             progress: Called with the numbers of finished rounds and of all rounds.
+            on_round: Called with a round's number and its released estimates, after each training
+                step and after the private evaluation. The result keeps the same metric records.
             patience: If `min_sites` is set, drop a site that declines a round or is this many
                 seconds late. With None, no site is ever dropped.
             on_wait: Called repeatedly with a description of the sites that have not answered.
@@ -242,7 +229,7 @@ class PrivateStrategy(Coordinator[RunResult]):
 
         waiting = Waiting(timeout, patience, on_wait)
         with RunFolder.claimed(out, resume) if out or resume else nullcontext() as folder:
-            result = self.run(grid, waiting, folder, sites, seed, on_progress)
+            result = self.run(grid, waiting, folder, sites, seed, on_progress, on_round)
         result.evaluate_metrics_serverapp = evaluations
         return result
 
@@ -287,7 +274,15 @@ class PrivateStrategy(Coordinator[RunResult]):
         return self._training
 
     def _arrays(self) -> ArrayRecord:
-        return _array_record(self._model.state(self._training.algorithm.model))
+        return array_record(self._model.state(self._training.algorithm.model))
+
+    def _round_metrics(self, round_number: int) -> MetricRecord | None:
+        algorithm = self._training.algorithm
+        latest = dict(zip(algorithm.columns, algorithm.history[-1:].ravel().tolist(), strict=False))
+        return (step_metrics(latest) or None) if latest.get("round") == round_number else None
+
+    def _final_metrics(self, outcome: RunResult) -> MetricRecord | None:
+        return next(iter(outcome.evaluate_metrics_clientapp.values()), None)
 
     def _outcome(self) -> RunResult:
         algorithm = self._training.algorithm
@@ -332,7 +327,7 @@ class PrivateStrategy(Coordinator[RunResult]):
             own: A trial's own evaluation, which is used if the plan has no final one.
             **fields: Further fields of the report.
         """
-        summary, history = self._rounds.run_summary, history.astype({"round": int})
+        summary, history = self._run_summary, history.astype({"round": int})
         evaluation, influence = self._training.evaluation, _influence(job, history, fields)
         if evaluation.results():
             findings = evaluation.assessment(job, influence)
@@ -361,10 +356,6 @@ def _influence(job: Job, history: pd.DataFrame, fields: Json) -> TrainingInfluen
         active=[at for at in numbers if multipliers[f"multiplier_{at + 1}"].iloc[-1] > 0],
         multipliers=fields.get("multipliers", ()),
     )
-
-
-def _array_record(state: Arrays) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in state.items()})
 
 
 class RaCO(PrivateStrategy):

@@ -184,7 +184,7 @@ class Validator(Coordinator[Validation]):
             columns=schema.read_by_model,
             labelled=schema.labelled,
         )
-        report = build_validation_report(job, self._rounds.run_summary, findings)
+        report = build_validation_report(job, self._run_summary, findings)
         return Validation(job, report.as_json())
 
     def _drift(self, run: Run, results: Assessment) -> Drift:

@@ -19,6 +19,7 @@ from typing import Any, cast
 import pandas as pd
 from flwr.app import Context
 
+from flower_raco.analyses.result import RunResult
 from flower_raco.analyses.series import SeriesStrategy
 from flower_raco.analyses.strategy import strategy_for
 from flower_raco.analyses.trials import frontier_trials, search_trials
@@ -37,7 +38,7 @@ from flower_raco.inspection.checks import MAX_KEPT
 from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.inspection.reading import sources_in
 from flower_raco.job.job import Job, JobSource, as_job
-from flower_raco.options import Options, Progress
+from flower_raco.options import OnRound, Options, Progress
 from flower_raco.report.build import provenance
 from flower_raco.report.guarantee import conditional_guarantee
 from flower_raco.report.report import Report
@@ -59,7 +60,7 @@ def fit(
     *,
     model: MakeModel | None = None,
     out: str | PathLike[str] | None = None,
-    split: int | None = None,
+    split: int | str | None = None,
     held_out: Source | Sequence[Source] = (),
     by_site: bool = False,
     images: str | PathLike[str] | None = None,
@@ -69,7 +70,8 @@ def fit(
     seed: int | None = None,
     device: str = "auto",
     progress: Progress | None = None,
-) -> Run:
+    on_round: OnRound | None = None,
+) -> RunResult:
     """Train a private model, at the cost of the job's epsilon. Each table is one simulated site.
 
     Args:
@@ -81,7 +83,9 @@ def fit(
         model: A torch module, or a function that returns one, in place of the job's `[model]`.
             The module is copied, and never changed.
         out: A folder for the checkpoint and the finished run.
-        split: Split a single table at random over this many simulated sites.
+        split: Split a single table over simulated sites. A number splits it at random. A column's
+            name makes a site of each of its values. "5,skew=COLUMN,alpha=0.5" makes five sites with
+            a Dirichlet skew on the label or on a column with categories.
         held_out: Test tables on which the model is also evaluated privately, one for each table
             of `data`. A site file stands for its `held_out` table.
         by_site: Also report each site's own accuracy, AUC and constraint figures, which every party
@@ -95,9 +99,11 @@ def fit(
         seed: Makes the run repeatable, and so not private.
         device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
         progress: A function that is called as `progress(finished_rounds, total_rounds)`.
+        on_round: A function that is called as `on_round(round_number, metrics)`, with the released
+            estimates of each training step, and then with those of the private evaluation.
 
     Returns:
-        The trained model, with its report and history.
+        The trained model, with its report and history. It is a `Run`, and also Flower's `Result`.
 
     Raises:
         UserError: If the job, the data or an option is invalid, or the ledger refuses the run.
@@ -117,7 +123,8 @@ def fit(
         0.79
     """
     options = Options(split, images, ledger, resume, seed, device, out, progress, held_out, start)
-    return in_process(strategy_for, as_job(job, model).with_figures_by_site(by_site), data, options)
+    loaded = as_job(job, model).with_figures_by_site(by_site)
+    return in_process(strategy_for, loaded, data, replace(options, on_round=on_round))
 
 
 def frontier(
@@ -128,7 +135,7 @@ def frontier(
     constraint: int = 1,
     model: MakeModel | None = None,
     out: str | PathLike[str] | None = None,
-    split: int | None = None,
+    split: int | str | None = None,
     held_out: Source | Sequence[Source] = (),
     images: str | PathLike[str] | None = None,
     start: RunSource | None = None,
@@ -150,7 +157,7 @@ def frontier(
         constraint: Which of the job's constraints to vary, counting from 1.
         model: A torch module, or a function that returns one, in place of the job's `[model]`.
         out: A folder for the checkpoint, the finished runs and their plot.
-        split: Split a single table at random over this many simulated sites.
+        split: Split a single table over simulated sites, in one of the ways that `fit` takes.
         held_out: Must be empty. Only `fit` can evaluate on separate test tables.
         images: The folder that image paths are relative to. By default, each file's own folder.
         start: Must be None. Only `fit` can start from an earlier run.
@@ -196,7 +203,7 @@ def tune(
     score: str | None = None,
     model: MakeModel | None = None,
     out: str | PathLike[str] | None = None,
-    split: int | None = None,
+    split: int | str | None = None,
     held_out: Source | Sequence[Source] = (),
     images: str | PathLike[str] | None = None,
     start: RunSource | None = None,
@@ -221,7 +228,7 @@ def tune(
             otherwise "accuracy".
         model: A torch module, or a function that returns one, in place of the job's `[model]`.
         out: A folder for the checkpoint and the best run.
-        split: Split a single table at random over this many simulated sites.
+        split: Split a single table over simulated sites, in one of the ways that `fit` takes.
         held_out: Must be empty. Only `fit` can evaluate on separate test tables.
         images: The folder that image paths are relative to. By default, each file's own folder.
         start: Must be None. Only `fit` can start from an earlier run.
@@ -287,6 +294,7 @@ def in_process(
     held_out = sources_in(options.held_out)
     tables = OwnerTables.of(job, sources_in(data), held_out, options.split, embedder)
     coordinator, names = coordinator_of(tables.complete_job), tables.names
+    coordinator.split = tables.reported_split
     start = None if options.start is None else coordinator.start_from(options.start)
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
         raise UserError("a run with a seed or without noise is not private; leave out the ledger")
@@ -306,6 +314,8 @@ def in_process(
         if not resume:  # A resumed run must keep the masks that are on its stored replies.
             simulator = simulator.masking_in_a_ring()
         if isinstance(job.strategy, ConditionalSettings) and tables.count == 1 and not ledger:
+            if tables.reported_split:
+                raise UserError("the published qop has no sites to split a table over")
             run = fit_conditional(job, tables.stores(simulator)[0].training, names[0], seed)
             if folder:
                 run.save(folder)
@@ -321,7 +331,8 @@ def in_process(
 
         grid = InProcessGrid(site_app(open_site, lambda _, e: site_errors.append(e)), len(sites))
         try:  # No site is ever dropped here: if one fails, the data owner should see why.
-            return coordinator.run(grid, Waiting(), folder, names, seed, options.progress)
+            callbacks = options.progress, options.on_round
+            return coordinator.run(grid, Waiting(), folder, names, seed, *callbacks)
         except SiteError:
             if not site_errors:
                 raise
@@ -329,7 +340,7 @@ def in_process(
         raise site_errors[0]
 
 
-def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> Run:
+def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> RunResult:
     """Train with the published variant of QOP (quadratic objective perturbation) on one table.
 
     Its epsilon is conditional: it holds only if one model minimises every record's loss at once.
@@ -362,4 +373,4 @@ def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> 
     fields = provenance(job, state, secrets.token_hex(16))
     fields |= {"private": seed is None, "site_names": [site]} | anchor_fields(job)
     report = Report(**conditional_guarantee(plan).given, **without_rates(None).given, **fields)
-    return Run(job, state, report.completed().as_json(), pd.DataFrame({"round": [1]}))
+    return RunResult(job, state, report.completed().as_json(), pd.DataFrame({"round": [1]}))

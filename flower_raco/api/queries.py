@@ -21,7 +21,7 @@ def describe(
     *,
     by: str | None = None,
     out: str | PathLike[str] | None = None,
-    split: int | None = None,
+    split: int | str | None = None,
     images: str | PathLike[str] | None = None,
     ledger: str | PathLike[str] | None = None,
     resume: bool = False,
@@ -40,7 +40,7 @@ def describe(
         by: Also describe each group, and measure how far each column differs between the groups.
             It is the label, a column with categories or bands, or "@site".
         out: A folder for the checkpoint and the answer.
-        split: Split a single table at random over this many simulated sites.
+        split: Split a single table over simulated sites, in one of the ways that `fit` takes.
         images: The folder that image paths are relative to. By default, each file's own folder.
         ledger: A file that tracks a lifetime privacy budget. The query is charged to it, and is
             refused if it would exceed that budget.
@@ -85,7 +85,7 @@ def synthesize(
     *,
     rows: int | None = None,
     out: str | PathLike[str] | None = None,
-    split: int | None = None,
+    split: int | str | None = None,
     images: str | PathLike[str] | None = None,
     ledger: str | PathLike[str] | None = None,
     resume: bool = False,
@@ -102,7 +102,7 @@ def synthesize(
         data: One table or site file, or a list with one for each site.
         rows: The number of synthetic rows. By default, the private estimate of the row count.
         out: A folder for the checkpoint and the answer.
-        split: Split a single table at random over this many simulated sites.
+        split: Split a single table over simulated sites, in one of the ways that `fit` takes.
         images: The folder that image paths are relative to. By default, each file's own folder.
         ledger: A file that tracks a lifetime privacy budget. The query is charged to it, and is
             refused if it would exceed that budget.

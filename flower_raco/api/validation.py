@@ -40,7 +40,7 @@ def validate(
     labels: bool | None = None,
     by_site: bool = False,
     out: str | PathLike[str] | None = None,
-    split: int | None = None,
+    split: int | str | None = None,
     images: str | PathLike[str] | None = None,
     ledger: str | PathLike[str] | None = None,
     resume: bool = False,
@@ -69,7 +69,7 @@ def validate(
             Without labels, only the constraints that need none are checked.
         by_site: Also report each site's own figures, which every party then sees.
         out: A folder for the checkpoint and the report.
-        split: Split a single table at random over this many simulated sites.
+        split: Split a single table over simulated sites, in one of the ways that `fit` takes.
         images: The folder that image paths are relative to. By default, each file's own folder.
         ledger: A file that tracks a lifetime privacy budget. The validation is charged to it, and
             is refused if it would exceed that budget.

@@ -46,11 +46,18 @@ _PROJECT = """\
 [project]
 name = "{name}"
 version = "1.0.0"
-description = "Private training with flower-raco"
-dependencies = []  # flower-raco must be installed where Flower runs; the app installs nothing
+description = "{description}"
+requires-python = ">=3.11"
+dependencies = ["flower-raco{extra}>=0.6,<0.7", "flwr{extra}>=1.42,<1.43"]
+
+# Flower installs an app's dependencies with uv. This has it use the packages that are installed
+# where Flower runs, so that it never fetches another project's package named flower-raco.
+[tool.uv]
+exclude-dependencies = ["flower-raco", "flwr"]
 
 [tool.flwr.app]
 publisher = "flower-raco"
+flwr-version-target = "1.42.0"
 
 [tool.flwr.app.components]
 serverapp = "{server}"
@@ -82,6 +89,7 @@ server.main()(lambda grid, context: None)
 _SIMULATION_CONFIG = """\
 job = ""  # the absolute path of a job file to use instead of job.toml
 data = ""  # absolute paths, separated by commas: one for each site, or one to split over the sites
+split = ""  # for one file: a column, or N,skew=COLUMN[,alpha=A]; by default, it is split at random
 held-out = ""  # test files for a private evaluation, given in the same way
 images = ""  # the folder that image paths are relative to; by default, each file's own
 demo = {demo}  # train on UCI Adult if no data is given
@@ -89,9 +97,17 @@ device = "auto"  # or "cpu"; a GPU needs client-resources-num-gpus in --federati
 seed = ""  # an integer makes the run repeatable, and so not private
 """
 
+_DESCRIPTION = "Private training with flower-raco"
+
 
 def app_files(
-    name: str, job: str, *, simulation: bool, demo: bool = False, network: bool = False
+    name: str,
+    job: str,
+    *,
+    simulation: bool,
+    demo: bool = False,
+    network: bool = False,
+    description: str = _DESCRIPTION,
 ) -> dict[str, str]:
     """Return the text of each file of a Flower app, by file name.
 
@@ -102,11 +118,14 @@ def app_files(
         demo: Whether a simulation trains on UCI Adult if it is given no data.
         network: Whether the job's model is a torch network. An app for real sites then passes the
             model to its ClientApp.
+        description: One line about the app, without double quotes or backslashes.
     """
     name = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:32].strip("-") or "app"
     config = _SIMULATION_CONFIG.format(demo=str(demo).lower()) if simulation else ""
+    extra = "[simulation]" if simulation else ""
+    project = _PROJECT.format(name=name, description=description, extra=extra, server="app:server")
     return {
-        "pyproject.toml": _PROJECT.format(name=name, server="app:server") + config,
+        "pyproject.toml": project + config,
         "app.py": _SIMULATED if simulation else _DEPLOYED_NETWORK if network else _DEPLOYED,
         "job.toml": job,
     }
@@ -121,8 +140,9 @@ def with_idle_server(files: dict[str, str]) -> dict[str, str]:
     Args:
         files: The result of `app_files`.
     """
+    fields = {"name": "flower-raco-sites", "description": _DESCRIPTION, "extra": ""}
     return files | {
-        "pyproject.toml": _PROJECT.format(name="flower-raco-sites", server="idle:server"),
+        "pyproject.toml": _PROJECT.format(**fields, server="idle:server"),
         "idle.py": _IDLE.format(token=secrets.token_hex(16)),
     }
 

@@ -43,7 +43,8 @@ Certificate = Annotated[Path | None, option("FILE", "The SuperLink's TLS certifi
 # How a job is run.
 Data = Annotated[list[Path], argument("DATA...", "A table or site file for each simulated site.")]
 Test = Annotated[Path | None, option("FILE", "Print exact, non-private metrics on this file.")]
-Split = Annotated[int | None, option("N", "Split one file at random over N simulated sites.")]
+_SPLIT = "Split one file over simulated sites: N, COLUMN or N,skew=COLUMN[,alpha=A]."
+Split = Annotated[str | None, option("HOW", _SPLIT)]
 Images = Annotated[Path | None, option("DIR", "Root of the image paths. Default: DATA's folder.")]
 Start = Annotated[Path | None, option("RUN", "Warm-start from this earlier run.", "--from")]
 Ledger = Annotated[Path | None, option("FILE", "Charge the privacy cost to this ledger.")]

@@ -77,17 +77,18 @@ class RunManifest(Settings):
         changed = {key: value for key, value in self.job.strategy if current.get(key) != value}
         return self.job.replace(model=model, strategy=job.strategy.given | changed)
 
-    def require_sites(self, folder: Path, sites: Sequence[str]) -> None:
+    def require_sites(self, folder: Path, sites: Sequence[str] | int) -> None:
         """Check that a run is resumed with the sites that it began with.
 
         Args:
             folder: The run's folder, for the error message.
-            sites: The sites that the caller named. If it is empty, nothing is checked.
+            sites: The sites that the caller named, or their number. With none, nothing is checked.
 
         Raises:
             UserError: If the sites differ from those that enrolled in the run.
         """
-        if sites and set(sites) != set(self.sites):
+        agree = sites == len(self.sites) if isinstance(sites, int) else {*sites} == {*self.sites}
+        if sites and not agree:
             raise UserError(f"the run in {folder} has the sites {listing(self.sites)}; use those")
 
     def require_warm_start(self, folder: Path, start: EarlierRun | None) -> None:

@@ -17,6 +17,7 @@ from flower_raco.budget import Stages
 from flower_raco.coordinator.checkpoint import RunManifest, different_job_error, read_checkpoint
 from flower_raco.coordinator.rounds import Rounds, noisy_total
 from flower_raco.coordinator.schedule import RoundSchedule
+from flower_raco.coordinator.shared_folder import SharedFolder, shared_with_sites
 from flower_raco.coordinator.sites import Sites, count_nodes
 from flower_raco.coordinator.waiting import Stalled, Waiting
 from flower_raco.core.base.arrays import Body
@@ -25,10 +26,12 @@ from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.privacy.refusal import Refusal
 from flower_raco.core.site.protocol import RELEASE, Envelope, Invitation
-from flower_raco.job.job import Job
+from flower_raco.job.job import Federation, Job
 from flower_raco.job.planning import make_plan
-from flower_raco.options import Progress
+from flower_raco.options import OnRound, Progress
+from flower_raco.report.build import RunSummary
 from flower_raco.report.costs import EarlierRun
+from flower_raco.report.simulated_split import SimulatedSplit
 from flower_raco.run.folder import RunFolder
 from flower_raco.run.warm_start import RunSource, WarmStart
 from flower_raco.transport.in_process import message_to
@@ -48,6 +51,8 @@ class Outcome(Protocol):
 
 
 Found = TypeVar("Found", bound=Outcome)
+_Invited = tuple[str, ...] | int
+"""The names of the sites to invite, or their number. Without any, the job or the grid decides."""
 
 
 class Coordinator(Strategy, Generic[Found]):
@@ -62,6 +67,8 @@ class Coordinator(Strategy, Generic[Found]):
     """The job to run."""
     stages: Stages | None = None
     """A function that divides the privacy budget among rounds, or None for the job's own."""
+    split: SimulatedSplit | None = None
+    """What the report must say of how one table was split over simulated sites, if anything."""
     _trials: tuple[str, ...] = ()
     """The labels of the models being compared, or the query's name. They must match on resuming."""
     _start: WarmStart | None = None
@@ -114,6 +121,19 @@ class Coordinator(Strategy, Generic[Found]):
     def _outcome(self) -> Found:
         """Return the result, once the rounds are over."""
 
+    def _round_metrics(self, round_number: int) -> MetricRecord | None:
+        """Return the estimates of the round that has just been answered, if it has any."""
+        return None
+
+    def _final_metrics(self, outcome: Found) -> MetricRecord | None:
+        """Return the estimates of the result's private evaluation, if it has any."""
+        return None
+
+    @property
+    def _run_summary(self) -> RunSummary:
+        """The facts about the finished rounds that go into a report."""
+        return self._rounds.run_summary._replace(split=self.split)
+
     def _arrays(self) -> ArrayRecord:
         """Return the current model, for Flower's hooks. It is empty unless a model is trained."""
         return ArrayRecord()
@@ -137,9 +157,10 @@ class Coordinator(Strategy, Generic[Found]):
         grid: Grid,
         waiting: Waiting,
         folder: RunFolder | None,
-        sites: Sequence[str] = (),
+        sites: Sequence[str] | int = (),
         seed: int | None = None,
         progress: Progress | None = None,
+        on_round: OnRound | None = None,
     ) -> Found:
         """Run the plan, or resume it if the folder has a checkpoint.
 
@@ -151,9 +172,10 @@ class Coordinator(Strategy, Generic[Found]):
             waiting: How long to wait for the sites.
             folder: A locked folder (see `RunFolder.claimed`) for the checkpoint and the result, or
                 None to write nothing.
-            sites: The names of the sites to invite, in place of those in the job.
+            sites: The names of the sites to invite or their number, in place of the job's.
             seed: Fixes the noise that the coordinator adds, which makes the run not private.
             progress: Called with the numbers of finished rounds and of all rounds.
+            on_round: Called with a round's number and its estimates, once they are checkpointed.
 
         Returns:
             The subclass's result, such as a trained run.
@@ -161,38 +183,65 @@ class Coordinator(Strategy, Generic[Found]):
         Raises:
             UserError: If the job is invalid, or a site that is needed declines or stays silent.
         """
-        self._seed = seed
+        if on_round is not None and not callable(on_round):
+            raise UserError("on_round must be a function of a round's number and its metrics")
+        self._seed, invited = seed, _checked_sites(sites)
         if folder:
             self.continue_run(folder)
         self._prepare()
-        if folder and folder.checkpoint.exists():
-            rounds = self._rounds = self._resume(grid, waiting, tuple(sites), folder)
-        else:
-            rounds = self._rounds = self._begin(grid, waiting, tuple(sites))
-        rounds.seeded |= seed is not None
-        self.summary()
-        schedule = rounds.schedule
+        with shared_with_sites(grid, folder) as shared:
+            if folder and folder.checkpoint.exists():
+                self._rounds = self._resume(grid, waiting, invited, folder, shared)
+            else:
+                self._rounds = self._begin(grid, waiting, invited, shared)
+            self._rounds.seeded |= seed is not None
+            self.summary()
+            if shared:
+                self._read_notes(shared)
+            self._run_rounds(grid, folder, progress, on_round)
+        outcome = self._outcome()
+        if folder:
+            outcome.save(folder)
+        if on_round and (metrics := self._final_metrics(outcome)):
+            on_round(self._rounds.schedule.passed, metrics)
+        return outcome
+
+    def _read_notes(self, shared: SharedFolder) -> None:
+        """Log what the sites of a Flower simulation found in the tables, and note their split."""
+        notes = shared.notes
+        self.split = notes.split or self.split
+        for warning in notes.warnings:
+            log.warning("%s", warning)
+
+    def _run_rounds(
+        self,
+        grid: Grid,
+        folder: RunFolder | None,
+        progress: Progress | None,
+        on_round: OnRound | None,
+    ) -> None:
+        """Ask the enrolled sites for each remaining round. A callback runs after the checkpoint."""
+        rounds, schedule = self._rounds, self._rounds.schedule
         self._latest_arrays = self._arrays_for_hooks()
+        number, metrics = 0, None
         while True:
             if folder:
                 rounds.save(folder.checkpoint)
+            if on_round and metrics:
+                on_round(number, metrics)
             if progress:
                 progress(schedule.passed, schedule.plan.rounds)
             if schedule.is_over:
-                break
-            number = schedule.number
+                return
+            number, metrics = schedule.number, None
             messages = self.configure_train(number, self._latest_arrays, ConfigRecord(), grid)
             try:
                 replies = self._sites.collect(messages, schedule.may_lose)
             except Stalled as stalled:
                 rounds.give_up(stalled.sites)
             else:
-                arrays, _ = self.aggregate_train(number, replies)
+                arrays, metrics = self.aggregate_train(number, replies)
                 self._latest_arrays = arrays or self._arrays_for_hooks()
-        outcome = self._outcome()
-        if folder:
-            outcome.save(folder)
-        return outcome
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -218,7 +267,7 @@ class Coordinator(Strategy, Generic[Found]):
             replies: One reply from each remaining site, in the run's fixed order of sites.
 
         Returns:
-            The updated model, and None in place of Flower's metrics. The model is left out unless a
+            The updated model, and any estimates of a training step. The model is left out unless a
             subclass overrides this method or `configure_train`, since nothing else would see it.
 
         Raises:
@@ -230,7 +279,7 @@ class Coordinator(Strategy, Generic[Found]):
         randomness = Randomness.for_use(self._seed, "server", server_round)
         total = noisy_total(bodies, schedule.plan, schedule.release, randomness)
         self._rounds.advance(split_parts(total, schedule.plan, schedule.release))
-        return self._arrays_for_hooks(), None
+        return self._arrays_for_hooks(), self._round_metrics(server_round)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -264,12 +313,14 @@ class Coordinator(Strategy, Generic[Found]):
         schedule = RoundSchedule(manifest.plan, manifest.sites)
         return Rounds(manifest, schedule, self._analysis(schedule))
 
-    def _begin(self, grid: Grid, waiting: Waiting, sites: tuple[str, ...]) -> Rounds:
+    def _begin(
+        self, grid: Grid, waiting: Waiting, sites: _Invited, shared: SharedFolder | None
+    ) -> Rounds:
         """Plan a new run, give it an id and enrol the sites. No privacy budget is spent yet."""
         job, training = self.job, secrets.token_hex(16)
         invited = sites or job.federation.count or count_nodes(grid, waiting)
         plan = make_plan(job, invited, self._model, self.stages)
-        self._sites = Sites(grid, Invitation(training=training, plan=plan), waiting)
+        self._sites = Sites(grid, Invitation(training=training, plan=plan), waiting, shared=shared)
         roster = self._sites.enrol()
         fixed: Json = {"job": job, "plan": plan, "trials": self._trials, "start": self._origin}
         manifest = RunManifest(training=training, roster=roster, **fixed)
@@ -279,7 +330,12 @@ class Coordinator(Strategy, Generic[Found]):
         return rounds
 
     def _resume(
-        self, grid: Grid, waiting: Waiting, sites: tuple[str, ...], folder: RunFolder
+        self,
+        grid: Grid,
+        waiting: Waiting,
+        sites: _Invited,
+        folder: RunFolder,
+        shared: SharedFolder | None,
     ) -> Rounds:
         """Restore a stopped run's id, plan and pending request, at no new privacy cost."""
         manifest, state = read_checkpoint(folder.checkpoint)
@@ -291,7 +347,7 @@ class Coordinator(Strategy, Generic[Found]):
         if not rounds.schedule.is_over:
             invitation = Invitation(training=manifest.training, plan=manifest.plan)
             left, held_back = set(rounds.schedule.left), rounds.held_back
-            self._sites = Sites(grid, invitation, waiting, manifest.roster, left, held_back)
+            self._sites = Sites(grid, invitation, waiting, manifest.roster, left, held_back, shared)
             try:
                 self._sites.enrol(rounds.schedule.may_lose)
                 rounds.exchanges += 1
@@ -299,6 +355,13 @@ class Coordinator(Strategy, Generic[Found]):
                 rounds.give_up(stalled.sites)
             rounds.note_supernodes(self._sites.supernodes)
         return rounds
+
+
+def _checked_sites(sites: Sequence[str] | int | None) -> _Invited:
+    """Return the sites that a caller gave, once checked as a job's `federation.sites` is."""
+    if isinstance(sites, Iterable) and not isinstance(sites, str):
+        sites = tuple(sites) or None
+    return Federation.checked({"sites": sites}, "the strategy").sites or ()
 
 
 def _body(reply: Message) -> Body:

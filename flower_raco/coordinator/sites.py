@@ -9,10 +9,12 @@ from typing import TypeVar
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from flower_raco.coordinator.shared_folder import SharedFolder
 from flower_raco.coordinator.waiting import SiteError, Stalled, Wait, Waiting, site_phrase
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site import protocol
 from flower_raco.core.site.protocol import Declined, Enrolment, Envelope, Invitation, Terms
+from flower_raco.transport.failures import app_failure
 from flower_raco.transport.in_process import message_to
 
 log = logging.getLogger("flower_raco")
@@ -69,6 +71,8 @@ class Sites:
 
     It is twice the longest deadline that a site has stated, to allow for overrunning it once.
     """
+    shared: SharedFolder | None = None
+    """The folder for simulated sites, which each message names as its group. None at real sites."""
     nodes: dict[str, int] = field(default_factory=dict)
     """Each enrolled site's current node id."""
     _enrolled: dict[str, Enrolment] = field(default_factory=dict)
@@ -78,7 +82,10 @@ class Sites:
     """The earliest time at which each node may be invited again. Infinity means never."""
     _invitations: dict[str, int] = field(default_factory=dict)
     """The node that each unanswered invitation went to, by message id."""
-    _declined: dict[str, Code] = field(default_factory=dict)
+    _declined: dict[str, str] = field(default_factory=dict)
+    """Why each site that has declined the current request did so."""
+    _unusable: set[int] = field(default_factory=set)
+    """The nodes that failed to answer the invitation in a way that another try would not mend."""
 
     @property
     def supernodes(self) -> set[str]:
@@ -108,7 +115,7 @@ class Sites:
             if len(self.nodes) >= plan.sites - len(self.left):
                 break
             self._give_up_if_due(self._absent, may_lose, wait)
-        if not self._expected and self._has_spare_nodes():
+        if not self._expected and len(list(self.grid.get_node_ids())) > plan.sites:
             raise SiteError(
                 f"more nodes are connected than the {plan.sites} of federation.sites; "
                 "list the sites by name to choose among them"
@@ -157,8 +164,8 @@ class Sites:
                 if reply.has_content():
                     replies[name] = reply
                     wait.heard()
-                elif (code := _read_error(reply)[1]) is not None:
-                    self._declined[name] = code
+                elif reason := _reason_in(reply):
+                    self._declined[name] = reason
                 else:
                     log.warning("cannot reach site %r (Flower error %d)", name, reply.error.code)
                     due[name] = time.monotonic() + REINVITE_SECONDS
@@ -200,12 +207,10 @@ class Sites:
         may_lose = 0 if self.waiting.patience is None else may_lose
         is_over = wait.is_past_patience or len(declined) == len(missing)
         if len(declined) > may_lose or (declined and is_over and len(missing) > may_lose):
-            raise SiteError(
-                f"{site_phrase(declined[:1])} declined: {self._declined[declined[0]].value}"
-            )
+            raise SiteError(f"{site_phrase(declined[:1])} declined: {self._declined[declined[0]]}")
         if is_over and 0 < len(missing) <= may_lose:
             for site in missing:
-                why = self._declined[site].value if site in declined else "it has not answered"
+                why = self._declined[site] if site in declined else "it has not answered"
                 log.warning("continuing without %s: %s", site_phrase([site]), why)
                 if site in self.nodes:
                     self._invite_at[self.nodes.pop(site)] = float("inf")
@@ -214,6 +219,9 @@ class Sites:
 
     def _push(self, messages: Mapping[Key, Message]) -> dict[str, Key]:
         """Send messages, and return the key of each one that Flower accepted, by message id."""
+        if self.shared:
+            for message in messages.values():
+                message.metadata.group_id = str(self.shared.path)
         ids = self.grid.push_messages(list(messages.values()))
         return {sent: key for sent, key in zip(ids, messages, strict=False) if sent}
 
@@ -259,26 +267,34 @@ class Sites:
             self._terms[entry.site] = terms
             self.held_back = max(self.held_back, 2 * terms.deadline)
             self._unapproved.discard(entry.site)
+            self._unusable.discard(node)
 
     def _note_failure(self, node: int, reply: Message) -> None:
         """Handle an error in reply to an invitation: ignore the node, retry later, or stop."""
-        name, code = _read_error(reply)
+        (name, code), reason = _read_error(reply), _reason_in(reply)
         stranger = name is not None and self._expected and name not in self._expected
         if code is Code.NOT_INVITED or stranger:
             self._invite_at[node] = float("inf")
-        elif code is None:
+        elif reason is None:
             log.warning("cannot reach node %d (Flower error %d)", node, reply.error.code)
             self._invite_at[node] = time.monotonic() + REINVITE_SECONDS
-        elif name is None and self._has_spare_nodes():
-            log.warning("node %d declined: %s", node, code.value)
         elif name is None:
-            raise SiteError(f"node {node} declined: {code.value}")
+            self._note_unusable(node, reason)
         elif self.roster:
-            self._declined[name] = code
+            self._declined[name] = reason
         elif code is Code.NOT_APPROVED:
             self._await_approval(name, node)
         else:
-            raise SiteError(f"{site_phrase([name])} declined: {code.value}")
+            raise SiteError(f"{site_phrase([name])} declined: {reason}")
+
+    def _note_unusable(self, node: int, reason: str) -> None:
+        """Stop for a node that declined without naming its site, unless the others may suffice."""
+        self._unusable.add(node)
+        plan, others = self.invitation.plan, set(self.grid.get_node_ids()) - self._unusable
+        may_drop_sites = self.roster and plan.min_sites and self.waiting.patience is not None
+        if len(others) < plan.sites - len(self.left) and not may_drop_sites:
+            raise SiteError(f"node {node} declined: {reason}")
+        log.warning("node %d declined: %s", node, reason)
 
     def _await_approval(self, site: str, node: int) -> None:
         """Warn once that a site's operator has yet to approve the plan, and retry soon."""
@@ -288,10 +304,6 @@ class Sites:
             log.warning("%s is waiting for %s, %s", site_phrase([site]), what, how)
         self._unapproved.add(site)
         self._invite_at[node] = time.monotonic() + REINVITE_SECONDS
-
-    def _has_spare_nodes(self) -> bool:
-        """Return whether more nodes are connected than the plan has sites."""
-        return len(list(self.grid.get_node_ids())) > self.invitation.plan.sites
 
     @property
     def _expected(self) -> list[str]:
@@ -328,6 +340,12 @@ def transit_seconds(request: Envelope) -> float:
     """
     pieces = len(request.body) // protocol.PIECE_BYTES
     return 2 * pieces * protocol.PIECE_BYTES / SLOW_BYTES_PER_SECOND
+
+
+def _reason_in(reply: Message) -> str | None:
+    """Return why a node will not answer, or None if its failure may pass."""
+    code = _read_error(reply)[1]
+    return code.value if code else app_failure(reply.error)
 
 
 def _read_error(reply: Message) -> tuple[str | None, Code | None]:

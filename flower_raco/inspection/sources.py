@@ -16,7 +16,7 @@ from flower_raco.core.records.reading import Source
 from flower_raco.core.spec.schema import Schema
 from flower_raco.inspection.checks import inspect, read_checked, report_findings
 from flower_raco.inspection.embedding import OwnerEmbedder
-from flower_raco.inspection.reading import as_owners_table, read_whole
+from flower_raco.inspection.reading import as_owners_table, read_table, read_whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +108,25 @@ def read_source(
     parsed = ParsedTable(source.read(schema, names), source.reading(schema), embedder)
     report_findings(inspect(parsed), str(source), f"in {source.site_file}")
     return parsed
+
+
+def read_unchecked(source: Source, schema: Schema, names: Sequence[str]) -> ParsedTable:
+    """Return some of a table's columns as `read_source` does, without checks or warnings.
+
+    Args:
+        source: A path, a `DescribedTable`, a table or a data set.
+        schema: The job's schema.
+        names: The columns to read, which the job need not declare.
+
+    Raises:
+        UserError: If the table cannot be read, or lacks a column.
+    """
+    require_no_data_loader(source)
+    with warnings.catch_warnings(action="ignore"):
+        if isinstance(source, DescribedTable):
+            return ParsedTable(source.read(schema, names), source.reading(schema))
+        given = as_owners_table(source, schema, names)
+        return ParsedTable(read_table(given, names, schema.encoding, schema.header), schema)
 
 
 def read_whole_source(source: Source, schema: Schema) -> tuple[pd.DataFrame, Schema]:

@@ -72,7 +72,7 @@ class QueryCoordinator(Coordinator[Answer]):
         return self._query
 
     def _outcome(self) -> Answer:
-        name, run_summary = self._trials[0], self._rounds.run_summary
+        name, run_summary = self._trials[0], self._run_summary
         report = build_query_report(self._given_job, name, run_summary, self._query.people())
         return self._query.answer(self._given_job, report, **self._settings)
 

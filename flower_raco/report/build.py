@@ -17,6 +17,7 @@ from flower_raco.job.job import Job
 from flower_raco.report.costs import AtSmallDelta, Expense
 from flower_raco.report.guarantee import Guarantee, guarantee_of
 from flower_raco.report.report import Digests, Dropout, QueryReport, Report
+from flower_raco.report.simulated_split import SimulatedSplit
 
 _PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
 """The packages whose versions every report records."""
@@ -40,6 +41,8 @@ class RunSummary(NamedTuple):
     """The sites that dropped out, each with the round in which it did."""
     supernodes: tuple[str, ...] = ()
     """The sites on stock SuperNodes: Flower's own client, which runs the coordinator's code."""
+    split: SimulatedSplit | None = None
+    """How one table was split over simulated sites, unless that was purely at random."""
 
 
 def build_report(job: Job, state: Arrays, run_summary: RunSummary, findings: Json) -> Report:
@@ -114,7 +117,8 @@ def _guarantee_fields(run_summary: RunSummary) -> Json:
         "site_names": list(run_summary.sites),
         "exchanges": run_summary.exchanges,
     }
-    return fields | ({"supernodes": list(run_summary.supernodes)} if run_summary.supernodes else {})
+    optional = {"supernodes": list(run_summary.supernodes), "simulated_split": run_summary.split}
+    return fields | {key: value for key, value in optional.items() if value}
 
 
 def provenance(job: Job, state: Arrays, training: str) -> Json:

@@ -16,6 +16,7 @@ from flower_raco.core.spec.weight import Weight
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.job import DescribeRun
 from flower_raco.report.costs import AtSmallDelta, Cost, EarlierRun, Expense, Spent, count_by_kind
+from flower_raco.report.simulated_split import SimulatedSplit
 from flower_raco.report.weights import weights_caveat
 from flower_raco.strategies.qop.published import ConditionalPlan
 
@@ -147,6 +148,8 @@ class Guarantee(ReportModel):
     """The names of the sites, once they have enrolled in (agreed to join) the run."""
     supernodes: list[str] = Field(default_factory=list)
     """The sites on stock SuperNodes: Flower's own client, which runs the coordinator's code."""
+    simulated_split: SimulatedSplit | None = None
+    """How one table was split over simulated sites, unless that was purely at random."""
     min_sites: int | None = None
     """The fewest sites with which the run may continue, or None if no site may drop out."""
     set_aside: float | None = None
@@ -254,18 +257,31 @@ class Guarantee(ReportModel):
         returned. It is None unless every release is Gaussian and reads all records without
         sampling.
         """
-        evaluation = training = 0.0
         for release in self.releases:
             multiplier = release.noise_multiplier or 0.0
             is_gaussian = release.mechanism == "gaussian" and release.sample_rate == 1
             is_in_range = MIN_NOISE_MULTIPLIER <= multiplier <= MAX_NOISE_MULTIPLIER
             if not (is_gaussian and is_in_range and 1 <= release.count <= MAX_ROUNDS):
                 return None
-            if release.set_aside or release.records == "held_out":
-                evaluation += release.count / multiplier**2
-            if not release.set_aside:
-                training += release.count / multiplier**2
-        return max(evaluation, training) or None
+        totals = (
+            sum(release.count / (release.noise_multiplier or 0.0) ** 2 for release in releases)
+            for releases in self.releases_by_split.values()
+        )
+        return max(totals) or None
+
+    @property
+    def releases_by_split(self) -> dict[str, list[ReleaseTerms]]:
+        """The releases that can include one person, under "training" and under any "evaluation".
+
+        The second is present only if people are held out at random. Anyone may also be in a site's
+        separate test file, so a release on that file is listed under both.
+        """
+        splits = {"training": [each for each in self.releases if not each.set_aside]}
+        if any(each.set_aside for each in self.releases):
+            splits["evaluation"] = [
+                each for each in self.releases if each.set_aside or each.records == "held_out"
+            ]
+        return splits
 
     @property
     def had_enrolment(self) -> bool:
@@ -297,11 +313,14 @@ class Guarantee(ReportModel):
     def completed(self) -> Self:
         """Return a copy with `stored_total` filled in, and any further `conditions` added.
 
-        Those are assumptions inherited from earlier runs, or needed because more sites ran on stock
-        SuperNodes (whose keys the coordinator can read) than may collude.
+        Those are assumptions inherited from earlier runs, needed by a simulated split, or needed
+        because more sites ran on stock SuperNodes (whose keys the coordinator can read) than may
+        collude.
         """
         update: Json = {"stored_total": self.total}
         inherited = [each for run in self.earlier_runs.values() for each in run.conditions]
+        if self.simulated_split:
+            inherited += self.simulated_split.conditions
         if self._has_too_many_supernodes:
             inherited.append(
                 "The coordinator did not read the SuperNodes' keys. There are more SuperNodes than "
@@ -344,7 +363,8 @@ class Guarantee(ReportModel):
         conditions = () if self.epsilon is None else self.conditions
         assumed = [f"This conditional epsilon assumes: {each}" for each in conditions]
         notes = self.supernode_note, self.delta_note, self.breakdown, weights_caveat(self.weight)
-        return [*assumed, *filter(None, notes)]
+        simulated = [self.simulated_split.note] if self.simulated_split else []
+        return [*simulated, *assumed, *filter(None, notes)]
 
     @property
     def coverage_note(self) -> str:

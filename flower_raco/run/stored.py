@@ -34,6 +34,22 @@ def read_report(folder: Path) -> Json:
     Raises:
         UserError: If the report is missing, damaged or too new, or is that of a query.
     """
+    report = read_any_report(folder)
+    if "query" in report:
+        raise UserError(f"{folder} holds the answer of a query, not a trained model")
+    Report.checked(report, f"cannot read {folder / REPORT}")
+    return report
+
+
+def read_any_report(folder: Path) -> Json:
+    """Return the content of the report.json of a training run, a validation or a query.
+
+    Args:
+        folder: The finished run's folder.
+
+    Raises:
+        UserError: If the report is missing, is not JSON or is too new.
+    """
     file = folder / REPORT
     if not file.is_file():
         stopped = RunFolder(folder).checkpoint.exists()
@@ -47,9 +63,6 @@ def read_report(folder: Path) -> Json:
         raise
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise UserError(f"cannot read {file}: {error!r}") from None
-    if "query" in report:
-        raise UserError(f"{folder} holds the answer of a query, not a trained model")
-    Report.checked(report, f"cannot read {file}")
     return report
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from flower_raco import upgrade
 from flower_raco.core.base.arrays import digest_of
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.base.files import write_atomically
+from flower_raco.core.base.files import write_atomically, write_secret_once
 from flower_raco.core.base.settings import require_format
 from flower_raco.core.records.records import Records
 
@@ -36,15 +36,18 @@ def require_unchanged(path: Path, site: str, tables: Sequence[Records]) -> None:
             this package.
     """
     current = _fingerprint((records.arrays for records in tables), _VERSION)
-    stored = _read(path) if path.exists() else None
+    if not path.exists():  # If two processes get here at once, one is checked against the other.
+        write_secret_once(path, json.dumps(current).encode())
+    stored = _read(path)
     if stored == current:
         return
     dense = (upgrade.fingerprinted_in_format_1(each.arrays, each.inputs) for each in tables)
-    if stored is not None and (stored["format_version"] != 1 or stored != _fingerprint(dense, 1)):
+    if stored["format_version"] != 1 or stored != _fingerprint(dense, 1):
         raise UserError(
             f"the records of site {site!r} have changed since the run began, so its verdicts "
             "on the constraints would be false. Resume it with the same data, job, split and seed, "
-            "or start a new run in another folder"
+            "or start a new run in another folder. A Flower app's loader must give the same rows "
+            "every time"
         )
     write_atomically(path, json.dumps(current), secret=True)
 

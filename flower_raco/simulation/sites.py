@@ -7,11 +7,9 @@ privacy plan.
 import hashlib
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
-
-import numpy as np
 
 from flower_raco.core.base.arrays import Body
 from flower_raco.core.base.files import SECRET_BYTES, read_or_create_secret
@@ -135,6 +133,8 @@ class Simulator:
     seed: int | None
     model: Model
     in_a_ring: bool = False
+    _drawn: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """The secret keys by name, if there is no folder to keep them in."""
 
     def masking_in_a_ring(self) -> Self:
         """Return a copy that makes each site a `RingMaskedSite`, for a new run in this process."""
@@ -186,31 +186,20 @@ class Simulator:
             tables = [each for each in (store.training, store.held_out) if each is not None]
             require_unchanged(self._path(f"site-{index}{FINGERPRINT}"), name, tables)
 
-    def split_at_random(
-        self, records: Records, sites: int, use: TableKind = "training"
-    ) -> list[Records]:
-        """Split records over sites at random, keeping each person's rows together.
-
-        Each person's site is drawn secretly and independently, so adding or removing one person
-        never moves another.
+    def dealing_stream(self, purpose: str) -> Randomness:
+        """Return a secret random stream for splitting a table over the sites.
 
         Args:
-            records: The table to split.
-            sites: The number of sites.
-            use: Whether this is the training or the held-out table. Each has its own randomness.
-
-        Returns:
-            Each site's records.
+            purpose: What the draws are for. Each purpose has its own stream, and every call for it
+                starts that stream again.
         """
-        secret = Randomness(self._secret(use))
-        randomness = secret if self.seed is None else Randomness.for_use(self.seed, "deal", use)
-        site_of_person = np.floor(randomness.uniform(records.headcount) * sites)
-        return [records.of_people(site_of_person == site) for site in range(sites)]
+        secret = Randomness(self._secret(purpose))
+        return secret if self.seed is None else Randomness.for_use(self.seed, "deal", purpose)
 
     def _secret(self, name: str) -> bytes:
-        """Read or create the secret key `name` in the private folder. With no folder, draw one."""
+        """Read or create the secret key `name` in the private folder, or else in memory."""
         if self.folder is None:
-            return secrets.token_bytes(SECRET_BYTES)
+            return self._drawn.setdefault(name, secrets.token_bytes(SECRET_BYTES))
         return read_or_create_secret(self._path(f"{name}.key"))
 
     def _path(self, name: str) -> Path:

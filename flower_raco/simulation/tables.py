@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from flower_raco.coordinator.checkpoint import read_checkpoint
-from flower_raco.core.base.arrays import Ints
+from flower_raco.core.base.arrays import Ints, Mask
 from flower_raco.core.base.errors import UserError, suggestion, warn_of_data
 from flower_raco.core.privacy.plan import MAX_SITES
 from flower_raco.core.records.cells import repeated_item
@@ -30,9 +30,11 @@ from flower_raco.inspection.repeats import (
 )
 from flower_raco.inspection.sources import is_site_file, read_source
 from flower_raco.job.job import Job
+from flower_raco.report.simulated_split import SimulatedSplit
 from flower_raco.run.folder import FINGERPRINT, RunFolder
 from flower_raco.simulation.site_tables import SiteTable, as_test_table, as_training_table
 from flower_raco.simulation.sites import InMemoryStore, Simulator, site_names
+from flower_raco.simulation.splits import Split, parse_split
 
 _RECALL_FLOOR = (
     "To favour a rare class, give each record once, and add a recall floor to the job, such as "
@@ -55,8 +57,11 @@ def read_job_columns(source: Source, schema: Schema, embedder: OwnerEmbedder) ->
     return read_source(source, schema, schema.names, embedder)
 
 
-def _require_resumable(folder: RunFolder, names: Sequence[str]) -> None:
+def _require_resumable(simulator: Simulator, names: Sequence[str]) -> None:
     """Refuse to resume a run if its sites differ, or the hashes of its records are missing."""
+    folder = _stopped_run(simulator)
+    if folder is None:
+        return
     manifest, state = read_checkpoint(folder.checkpoint)
     manifest.require_sites(folder.path, names)
     has_rounds_left = state["rota.passed"] < manifest.plan.rounds
@@ -80,7 +85,7 @@ class OwnerTables:
         training: The tables to train on.
         held_out: Test tables for a private evaluation: none, or one for each training table. None
             stands for a site that has no test table.
-        split: The number of sites to split a single table over.
+        split: How to split a single table over the sites.
         embedder: Embeds the columns of text or images.
         predict_with_start: Gives the predictions of the earlier model that training starts from, if
             a constraint needs them.
@@ -94,7 +99,7 @@ class OwnerTables:
     job: Job
     training: Sequence[Source]
     held_out: Sequence[Source | None] = ()
-    split: int | None = None
+    split: Split | None = None
     embedder: OwnerEmbedder = field(default_factory=OwnerEmbedder)
     predict_with_start: Callable[[Encoded], Ints] | None = None
     read: Reader = read_job_columns
@@ -104,8 +109,6 @@ class OwnerTables:
             raise UserError("give at least one table")
         if len(self.training) > 1 and any(hasattr(source, "dtype") for source in self.training):
             raise UserError("data must be data frames, paths or data sets; join X and y into one")
-        if self.split is not None and len(self.training) > 1:
-            raise UserError("--split needs a single table; with several, each is already a site")
         if not 1 <= self.count <= MAX_SITES:
             raise UserError(f"there must be between 1 and {MAX_SITES:,} sites, not {self.count:,}")
         if len(self.held_out) not in (0, len(self.training)):
@@ -132,7 +135,7 @@ class OwnerTables:
         job: Job,
         training: Sequence[Source],
         held_out: Sequence[Source],
-        split: int | None,
+        split: int | str | None,
         embedder: OwnerEmbedder,
         load_table: LoadTable | None = None,
     ) -> Self:
@@ -143,12 +146,13 @@ class OwnerTables:
                 own test tables are used, as at real sites.
             training: The tables or site files to train on.
             held_out: Test tables or site files: none, or one for each of `training`.
-            split: The number of sites to split a single table over.
+            split: How to split a single table over the sites, in a form of `parse_split`.
             embedder: Embeds the columns of text or images.
             load_table: A Flower app's function that reads the tables of a site file with no loader.
 
         Raises:
-            UserError: If a site file is invalid, or the tables do not fit the job or each other.
+            UserError: If a site file or the split is invalid, or the tables do not fit the job or
+                each other.
         """
         tables = [as_training_table(source, load_table) for source in training]
 
@@ -163,16 +167,28 @@ class OwnerTables:
         ]
         if job.federation.held_out and not held_out:
             tests = [own_test_table(table) for table in tables]
-        return cls(job, tables, tests, split, embedder)
+        if split is None or not tables:
+            return cls(job, tables, tests, None, embedder)
+        if len(tables) > 1:
+            raise UserError("--split needs a single table; with several, each is already a site")
+        parsed = parse_split(split, tables[0], tests[0] if tests else None, job.data)
+        return cls(job, tables, tests, parsed, embedder)
 
     @property
     def count(self) -> int:
         """The number of sites."""
-        return len(self.training) if self.split is None else self.split
+        return len(self.training) if self.split is None else self.split.sites
+
+    @property
+    def reported_split(self) -> SimulatedSplit | None:
+        """What the report must say of how a single table was split, if anything."""
+        return self.split.reported if self.split else None
 
     @property
     def names(self) -> list[str]:
         """The sites' names, in the order of their tables. A site file names its own site."""
+        if self.split and self.split.names:
+            return list(self.split.names)
         own = {index: table.site.name for index, table in self._site_tables.items()}
         declared = [name for name in self.job.federation.names if name not in own.values()]
         others = (source for index, source in enumerate(self.training) if index not in own)
@@ -226,8 +242,7 @@ class OwnerTables:
             name = source_name(cast(Source, self.held_out[index]))
             warn_of_data(f"{name} is held out twice; only the first site that has it uses it")
             stores[index] = InMemoryStore(training[index])
-        if stopped := _stopped_run(simulator):
-            _require_resumable(stopped, self.names)
+        _require_resumable(simulator, self.names)
         for index, (name, store) in enumerate(zip(self.names, stores, strict=True)):
             simulator.require_unchanged(index, name, store)
         return stores
@@ -243,7 +258,8 @@ class OwnerTables:
         if self.split is not None or _repeats(self.held_out):
             return self.stores(simulator)[index]
         own = [tables[index] for tables in (self.training, self.held_out) if tables]
-        store = InMemoryStore(*(self._records([table])[0] for table in own))
+        store = InMemoryStore(*(self._records([table])[0][0] for table in own))
+        _require_resumable(simulator, self.names)
         simulator.require_unchanged(index, self.names[index], store)
         return store
 
@@ -251,20 +267,23 @@ class OwnerTables:
         self, sources: Sequence[Source | None], simulator: Simulator, use: TableKind
     ) -> list[Records]:
         """Return each site's checked records, from its own table or from the one that is split."""
-        records = self._records(sources)
+        records, usable = self._records(sources)
         pa.default_memory_pool().release_unused()  # Arrow would keep the memory of the cells' text.
         if use == "training" and not any(map(len, records)):
             raise UserError(f"{source_name(self.training[0])} has no rows that can be used")
         self._require_no_repeats(sources, records, simulator, use)
         self._warn_of_empty(sources, records, use)
-        return simulator.split_at_random(records[0], self.split, use) if self.split else records
+        if self.split is None:
+            return records
+        return self.split.deal(records[0], usable[0], use, simulator.dealing_stream)
 
-    def _records(self, sources: Sequence[Source | None]) -> list[Records]:
-        """Return the records of each table. A site that has no table gets no records.
+    def _records(self, sources: Sequence[Source | None]) -> tuple[list[Records], list[Mask]]:
+        """Return the records of each table, and which of the table's rows they are.
 
-        A person who is in several tables gets a weaker privacy guarantee, so this warns of them.
+        A site that has no table gets no records. A person who is in several tables gets a weaker
+        privacy guarantee, so this warns of them.
         """
-        schema, records, people = self.job.data, [], set[object]()
+        schema, records, usable, people = self.job.data, [], [], set[object]()
         repeats = _repeats(sources)
         for index, source in enumerate(sources):
             given = pd.DataFrame(columns=schema.names) if source is None else source
@@ -273,6 +292,7 @@ class OwnerTables:
             if self.predict_with_start:
                 own = own.with_codes(START, self.predict_with_start(own.inputs))
             records.append(own)
+            usable.append(parsed.usable)
             if schema.person and len(sources) > 1 and index not in repeats:
                 here = set(parsed.people) - {None}
                 if shared := here & people:
@@ -281,7 +301,7 @@ class OwnerTables:
                         "at another site too; if they are the same people, they are protected less"
                     )
                 people |= here
-        return records
+        return records, usable
 
     def _warn_of_empty(
         self, sources: Sequence[Source | None], records: Sequence[Records], use: TableKind

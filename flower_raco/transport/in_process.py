@@ -9,6 +9,7 @@ from flwr.app import DEFAULT_TTL, Context, Message, Metadata, RecordDict
 from flwr.app.message import make_message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
+from flwr.supercore.constant import TaskType
 from flwr.supercore.run import Run
 
 from flower_raco.core.site.protocol import Envelope
@@ -94,6 +95,15 @@ class InProcessGrid(Grid):
             timeout: Ignored, because every node answers before this returns.
         """
         return self.pull_messages(self.push_messages(messages))
+
+
+def reaches_real_sites(grid: Grid) -> bool:
+    """Return whether a grid belongs to a deployment, and not to a simulation on this machine.
+
+    Args:
+        grid: Any Flower grid. A run that no SuperLink has started has no app bundle (FAB).
+    """
+    return bool(grid.run.fab_hash) and grid.run.primary_task_type != TaskType.SIMULATION
 
 
 def message_to(node: int, kind: str, envelope: Envelope, grid: Grid) -> Message:

@@ -13,8 +13,9 @@ from flower_raco.options import Options
 from helpers import quick_job, table
 
 NAMES = [field.name for field in fields(Options)]
-QUERY_NAMES = [name for name in NAMES if name not in ("held_out", "start")]
-FUNCTIONS = dict.fromkeys([fit, frontier, tune], NAMES)
+SERIES_NAMES = [name for name in NAMES if name != "on_round"]
+QUERY_NAMES = [name for name in SERIES_NAMES if name not in ("held_out", "start")]
+FUNCTIONS = {fit: NAMES} | dict.fromkeys([frontier, tune], SERIES_NAMES)
 FUNCTIONS |= dict.fromkeys([describe, synthesize], QUERY_NAMES)
 
 
@@ -53,7 +54,7 @@ def test_every_flag_reaches_the_option_of_its_name(cli, command):
     Path("job.toml").write_text(quick_job().to_toml())
     Path("budget").touch()
     flags = "--out run --split 3 --images scans --ledger budget --resume --seed 7 --device cpu"
-    expected = Options(3, Path("scans"), Path("budget"), True, 7, "cpu", Path("run"))
+    expected = Options("3", Path("scans"), Path("budget"), True, 7, "cpu", Path("run"))
     if command == "train":
         flags += " --held-out test.csv --from first"
         expected = replace(expected, held_out=[Path("test.csv")], start=Path("first"))

@@ -7,15 +7,14 @@ import pandas as pd
 import polars
 import pytest
 import torch
-from flwr.app import Context, RecordDict
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from flower_raco import DataWarning, Job, UserError, client_app, describe, fit, frontier, tune
-from flower_raco.apps.simulation import set_up_simulation
 from flower_raco.core.privacy.ledger import Budget, Ledger
 
 from by_hand import Coordinator
 from helpers import make_sites, quick_job, stop_after, table
+from simulated import simulated_tables
 
 JOB = quick_job()
 ROWS = table(40).assign(
@@ -158,12 +157,11 @@ def test_held_out_records_may_not_repeat_either():
         fit(ITEMS_JOB, items(1), held_out=REPEATING["a list"])
 
 
-def test_flowers_simulation_refuses_overlapping_partitions(tmp_path):
+def test_flowers_simulation_refuses_overlapping_partitions():
     def load_partition(at, _):
         return Subset(items(), range(9 * at, 9 * at + 10))
 
-    context = Context(7, 1, {}, RecordDict(), {"out": str(tmp_path)})
-    owner_tables, simulator = set_up_simulation(ITEMS_JOB, None, context, 2, "cpu", load_partition)
+    owner_tables, simulator = simulated_tables(ITEMS_JOB, {}, load_partition=load_partition)
     with pytest.raises(UserError, match=SAME):
         owner_tables.stores(simulator)
 

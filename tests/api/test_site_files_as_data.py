@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from flwr.app import Context, RecordDict
 from PIL import Image
 
 from flower_raco import DataWarning, Run, UserError, describe, fit, frontier, synthesize, tune
-from flower_raco.apps.simulation import set_up_simulation
 
 from helpers import COLUMNS, PARITY, edit, job, make_sites, quick_job, stop_after, table
+from simulated import simulated_tables
 
 DATA = {"columns": COLUMNS | {"seen": {"min": "2020-01-01", "max": "2020-12-31"}}}
 JOB = job(PARITY, data=DATA, strategy={"steps": 2})
@@ -233,11 +232,9 @@ def test_a_mistake_is_traced_to_the_site_file(old, new, message):
 @pytest.mark.parametrize("loader", [None, pd.read_csv])
 def test_flowers_simulation_takes_site_files(loader):
     def records(data):
-        context = Context(31, 1, {}, RecordDict(), {"data": data, "out": "run"})
-        tables, simulator = set_up_simulation(JOB, loader, context, 2, "cpu")
+        tables, simulator = simulated_tables(JOB, {"data": data}, loader)
         return tables.names, [tables.store(at, simulator).training.arrays for at in range(2)]
 
-    Path("run").mkdir()
     site("north", settings='[columns]\nage = "Alter"')
     clean(0).rename(columns={"age": "Alter"}).to_csv("north/data.csv")
     names, found = records(f"{NORTH},{SOUTH}")

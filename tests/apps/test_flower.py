@@ -3,12 +3,20 @@
 import json
 import os
 import re
+import shutil
 import signal
+import subprocess
+import sys
 import time
+import tomllib
+import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pytest
+from flwr.cli.build import build_fab_from_disk
+from packaging.requirements import Requirement
 
 from flower_raco import Job, Run, fit
 from flower_raco.apps.template import app_files, write_app
@@ -17,7 +25,7 @@ from flower_raco.data.adult import JOB
 from flower_raco.strategies.registry import STRATEGIES
 from simulations.flower_processes import Flower, descendants, wait_until
 
-from helpers import PARITY, job, make_sites, statement, table
+from helpers import PARITY, edit, job, make_sites, statement, table
 
 APPS = Path(__file__).parents[2] / "strategies"
 NAMES = ["north", "south", "west"]
@@ -27,9 +35,43 @@ STRATEGY_NAMES = [name for name, variant in STRATEGIES if variant == "default"]
 @pytest.mark.parametrize("name", STRATEGY_NAMES)
 def test_each_ready_app_is_what_the_template_writes(name):
     text = (JOB if name == "raco" else APPS / name / "job.toml").read_text()
-    expected = app_files(name, text, simulation=True, demo=True)
+    project = tomllib.loads((APPS / name / "pyproject.toml").read_text())["project"]
+    expected = app_files(name, text, simulation=True, demo=True, description=project["description"])
     assert {file: (APPS / name / file).read_text() for file in expected} == expected
     assert Job.load(APPS / name / "job.toml").strategy.name == name
+
+
+@pytest.mark.parametrize("name", STRATEGY_NAMES)
+@pytest.mark.integration
+def test_each_ready_app_builds_and_lacks_only_a_licence_for_the_hubs_format(tmp_path, name):
+    app = shutil.copytree(APPS / name, tmp_path / name)
+    Flower(tmp_path, simulation=True).flwr("build", "--app", app)
+    with zipfile.ZipFile(next(tmp_path.glob("*.fab"))) as bundle:
+        assert {"README.md", "app.py", "job.toml"} < set(bundle.namelist())
+        project = tomllib.loads(bundle.read("pyproject.toml").decode())["project"]
+    needed = [Requirement(each) for each in project["dependencies"]]
+    assert [each.name for each in needed] == ["flower-raco", "flwr"]
+    assert all(version(each.name) in each.specifier for each in needed)
+    assert 0 < len(project["description"]) <= 200  # The hub's limit.
+
+    edit(app / "pyproject.toml", "publisher =", "fab-format-version = 1\npublisher =")
+    with pytest.raises(ValueError, match="license"):
+        build_fab_from_disk(app)
+    edit(app / "pyproject.toml", "description =", 'license = { file = "LICENSE" }\ndescription =')
+    (app / "LICENSE").write_text("A stand-in.")
+    assert build_fab_from_disk(app)
+
+
+@pytest.mark.integration
+def test_installing_an_apps_dependencies_fetches_nothing(tmp_path):
+    """This is the command that a SuperLink runs by default. Offline, any look-up would fail."""
+    app = shutil.copytree(APPS / "raco", tmp_path / "raco")
+    command = [sys.executable, "-m", "uv", "sync", "--python", sys.executable, "--inexact"]
+    command += ["--no-install-project", "--no-install-package", "flwr"]
+    offline = {"UV_OFFLINE": "1", "UV_NO_CACHE": "1"}
+    subprocess.run(command, cwd=app, env=os.environ | offline, check=True, capture_output=True)
+    assert (app / ".venv").is_dir()
+    assert not list(app.glob(".venv/**/*.dist-info"))
 
 
 @pytest.mark.parametrize(

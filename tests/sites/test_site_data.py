@@ -73,12 +73,12 @@ def test_a_site_trains_on_a_snapshot_that_only_its_owner_can_read(server, paths)
 ROUNDS_IN_A_NEW_PROCESS = """
 import pathlib, sys
 from flwr.app import Context, Message, Metadata, RecordDict
-from flower_raco.core.site.protocol import Envelope
+from flower_raco.core.site.protocol import RELEASE, Envelope
 import app
 for number in (1, 2):
     parts = (pathlib.Path(f"{number}.{part}").read_bytes() for part in ("header", "body"))
     content = Envelope(*parts).to_content()
-    metadata = Metadata(1, "1", 1, 2, "", "", 4e9, 60, "train")
+    metadata = Metadata(1, "1", 1, 2, "", "", 4e9, 60, RELEASE)
     context = Context(1, 2, {"site": sys.argv[1]}, RecordDict(), {})
     assert app.client(Message(content=content, metadata=metadata), context).has_content()
 print(*sys.modules)

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from flower_raco.core.base.arrays import Floats, Ints, as_array
+from flower_raco.core.base.arrays import Floats, Ints, Mask, as_array
 from flower_raco.core.records.cells import parse_cells, stored_values, text_of_bytes
 from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.records import Encoded, Records
@@ -223,28 +223,32 @@ class ParsedTable:
             return column.codes(parsed)
         return parsed if column.categories else (~column.is_known(parsed)).astype(np.int64)
 
-    def records(self) -> Records:
-        """Return the encoded records of the usable rows.
+    @cached_property
+    def usable(self) -> Mask:
+        """Which rows become records.
 
         A row is usable if it has a valid label and, where the job has them, a person id, a positive
         weight, valid input arrays and an external model's outputs. Other rows are dropped without
         an error, which would reveal them.
         """
-        schema, people = self.schema, self.people
-        if schema.range:
-            labels, usable = np.zeros(len(people), np.int64), np.isfinite(self.targets)
-        else:
-            labels, usable = self.labels, self.labels < len(schema.classes)
-        usable &= pd.notna(people)
-        scaled_weights = schema.weight.scaled(self.weights) if schema.weight else None
-        if scaled_weights is not None:
-            usable &= scaled_weights > 0
+        schema = self.schema
+        usable = np.isfinite(self.targets) if schema.range else self.labels < len(schema.classes)
+        usable &= pd.notna(self.people)
+        if schema.weight:
+            usable &= schema.weight.scaled(self.weights) > 0
         # Read every row, so that no failure in reading one can depend on the job's classes.
         if schema.input:
             usable &= np.array([not isinstance(array, str) for array in self.arrays], dtype=bool)
         if schema.external:
             usable &= np.isfinite(self.scores).all(axis=1)
             usable &= self.predictions < len(schema.classes)
+        return usable
+
+    def records(self) -> Records:
+        """Return the encoded records of the `usable` rows."""
+        schema, people, usable = self.schema, self.people, self.usable
+        labels = np.zeros(len(people), np.int64) if schema.range else self.labels
+        scaled_weights = schema.weight.scaled(self.weights) if schema.weight else None
         inputs: Encoded
         if schema.inputs:  # Stack only usable rows, so a job's huge shape cannot exhaust memory.
             inputs = stack_arrays(list(compress(self.arrays, usable)), schema.inputs)

@@ -68,14 +68,40 @@ def site_app(open_site: OpenSite, on_fault: OnFault) -> ClientApp:
         open_site: A context manager that provides a node's `Site` while one message is handled.
         on_fault: Gets any exception, to log at the site.
     """
-    app, handler = ClientApp(), partial(answer, open_site, on_fault)
-    app.query("enrol")(handler)
-    app.train()(handler)
+    return with_handler(partial(answer, open_site, on_fault))
+
+
+def with_handler(
+    handler: Callable[[Message, Context], Message], add_to: ClientApp | None = None
+) -> ClientApp:
+    """Return a Flower ClientApp that passes this package's messages, and no others, to a handler.
+
+    Args:
+        handler: Answers an invitation or a round.
+        add_to: The app that gets the handler, or None for a new one.
+
+    Raises:
+        UserError: If `add_to` is no ClientApp, was made from a `client_fn`, or has the handlers.
+    """
+    app = ClientApp() if add_to is None else add_to
+    if not isinstance(app, ClientApp):
+        raise UserError(f"add_to must be a Flower ClientApp, not a {type(app).__name__}")
+    try:
+        app.query(ENROL.removeprefix("query."))(handler)
+        app.train(RELEASE.removeprefix("train."))(handler)
+    except ValueError:
+        raise UserError(
+            f"add_to needs a ClientApp that was made without a client_fn, and has no handler for "
+            f"the message types {ENROL!r} and {RELEASE!r} yet"
+        ) from None
     return app
 
 
 def client_app(
-    load_table: LoadTable | None = None, make_model: MakeModel | Mapping[str, Any] | None = None
+    load_table: LoadTable | None = None,
+    make_model: MakeModel | Mapping[str, Any] | None = None,
+    *,
+    add_to: ClientApp | None = None,
 ) -> ClientApp:
     """Make the ClientApp for a real site on a stock Flower SuperNode.
 
@@ -89,12 +115,15 @@ def client_app(
         make_model: The network that the site trains, unless its site file names another. Give a
             torch module, a function that returns one, or a job file's `[model]` section as a dict.
             Linear and additive models need none.
+        add_to: A ClientApp of your own, which then gets the site's handlers and is returned. It
+            keeps its mods and its other handlers. What those send is outside the privacy guarantee.
 
     Returns:
         The app to name as `clientapp` in the Flower project's `pyproject.toml`.
 
     Raises:
-        UserError: If `make_model` is not a valid choice of model.
+        UserError: If `make_model` is not a valid choice of model, or `add_to` was made from a
+            `client_fn` or already has these handlers.
 
     Examples:
         >>> from flower_raco import client_app
@@ -112,7 +141,7 @@ def client_app(
             key = file.open_key()
             yield Site(file.name, file, ledger, store, key, own_model, on_supernode=True)
 
-    return site_app(open_site, log_fault)
+    return with_handler(partial(answer, open_site, log_fault), add_to)
 
 
 def _site_file(context: Context) -> SiteFile:

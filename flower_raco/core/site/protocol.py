@@ -33,8 +33,11 @@ from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.statistics.broadcast import LARGEST, Broadcast, arrays_in
 from flower_raco.core.statistics.registry import STATISTICS
 
-ENROL, RELEASE = "query.enrol", "train"
-"""The Flower message types of an invitation and of a round."""
+ENROL, RELEASE = "query.enrol", "train.noisy_sums"
+"""The Flower message types of an invitation and of a round.
+
+Each names an action, so that a ClientApp can keep its own plain "query" and "train" handlers.
+"""
 DECLINED = 4_200
 """The code of a Flower error whose reason is a `Declined`, as JSON."""
 
@@ -302,7 +305,10 @@ class Envelope:
     def to_content(self) -> RecordDict:
         """Return the content of a Flower message, with the body in pieces of `PIECE_BYTES`."""
         first, *later = self._pieces
-        content = RecordDict({_RECORD: ConfigRecord({"header": self.header, "body": first})})
+        # Flower fails to count the size of an empty value, as `message_size_mod` has it do.
+        parts = {"header": self.header, "body": first}
+        record = ConfigRecord({key: part for key, part in parts.items() if part})
+        content = RecordDict({_RECORD: record})
         for number, piece in enumerate(later, 1):
             content[f"{_RECORD} {number}"] = ConfigRecord({"body": piece})
         return content
@@ -336,8 +342,8 @@ def _joined_body(pieces: Sequence[bytes]) -> Body:
 
 
 def _bytes_in(content: RecordDict, name: str, key: str) -> bytes:
-    """Return `content[name][key]`, or refuse the message if that is missing or is not bytes."""
-    value = content[name].get(key) if name in content else None
+    """Return `content[name][key]`, which is empty by default. Refuse anything but bytes."""
+    value = content[name].get(key, b"") if name in content else None
     if not isinstance(value, bytes):
         raise Refusal(Code.MALFORMED, "the message was not sent by flower-raco")
     return value
