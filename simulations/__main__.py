@@ -45,6 +45,7 @@ EXPERIMENTS = {
     "tuning": "The four clipping rules, with the search for a learning rate charged too.",
     "tradeoff": "Accuracy against the parity gap, beside other methods and the papers.",
     "federation": "Accuracy against the number of sites and of rounds, in each trust mode.",
+    "baselines": "Flower's FedAvg, its DP wrapper and Opacus at each site, beside this package.",
     "dropouts": "A training that ten of thirty sites leave, beside one on the twenty alone.",
     "qop": "QOP on real tables, the paper's comparison, and its solvers.",
     "celeba": "The ResNet-16 under a parity bound. It needs a GPU and your copy of the data.",

@@ -56,7 +56,7 @@ def fitted_weights(
     model = GradSampleModule(layer)
     optimizer = DPOptimizer(
         torch.optim.SGD(model.parameters(), settings.step / settings.clip, _MOMENTUM),
-        noise_multiplier=_noise_multiplier(epsilon, delta, settings.sample_rate, steps),
+        noise_multiplier=noise_multiplier(epsilon, delta, settings.sample_rate, steps),
         max_grad_norm=settings.clip,
         expected_batch_size=round(settings.sample_rate * len(inputs)),
         generator=generator,
@@ -73,7 +73,7 @@ def fitted_weights(
 
 
 @cache
-def _noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
+def noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
     """The least noise that Opacus's tightest accountant allows."""
     found: float = get_noise_multiplier(
         target_epsilon=epsilon,

@@ -1,13 +1,12 @@
 """A Flower `Grid` that runs simulated nodes in this process, and a way to address any node."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any, NoReturn
 
 from flwr.app import DEFAULT_TTL, Context, Message, Metadata, RecordDict
 from flwr.app.message import make_message
-from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 from flwr.supercore.constant import TaskType
 from flwr.supercore.run import Run
@@ -23,11 +22,11 @@ class InProcessGrid(Grid):
     The nodes are numbered as in Flower's own simulation.
 
     Args:
-        app: The app that answers the messages to every node.
+        app: The ClientApp, or a function like one, that answers the messages to every node.
         nodes: How many nodes there are.
     """
 
-    def __init__(self, app: ClientApp, nodes: int) -> None:
+    def __init__(self, app: Callable[[Message, Context], Message], nodes: int) -> None:
         self._app = app
         self._run = Run.create_empty(run_id=1)
         self._contexts = {}

@@ -75,7 +75,7 @@ def test_one_flower_run_can_hold_several_trainings():
 def test_an_own_server_resumes_from_its_own_folder():
     with pytest.raises(KeyboardInterrupt):
         start(grid_of(seed=4), out="run", progress=stop_after(3))
-    with pytest.raises(UserError, match="records of site '.' have changed"):
+    with pytest.raises(UserError, match=r"records of site '.' have changed"):
         start(grid_of(lambda at, count: thirds(at, count)[1:], seed=4), out="run", resume=True)
     with pytest.raises(UserError, match="has the sites 1, 2, 3"):
         start(grid_of(seed=4), sites=2, out="run", resume=True)
