@@ -62,17 +62,17 @@ class Peer:
 
 
 PEERS = {
-    "FedAvg": Peer("nothing", [Settings(20, rate) for rate in (0.03, 0.1, 0.3, 1.0)]),
+    "FedAvg": Peer("nothing", [Settings(20, rate) for rate in (0.03, 0.1, 0.3, 1.0, 3.0)]),
     "Flower's DP wrapper": Peer(
         "each site, from all but the server",
-        [Settings(*each) for each in product((1, 5, 20), (0.1, 1.0), (0.1, 0.3, 1.0, 3.0))],
+        [Settings(*each) for each in product((1, 5, 20), (0.1, 1.0), (0.03, 0.1, 0.3, 1.0))],
         has_wrapper=True,
     ),
     "Opacus and FedAvg": Peer(
         "each record, from everyone",
         [
             Settings(rounds, step / clip, clip)
-            for rounds, clip, step in product((5, 20), (1.0, 2.5), (0.1, 0.3, 1.0, 3.0))
+            for rounds, clip, step in product((5, 20), (1.0, 2.5), (0.1, 0.3, 1.0, 3.0, 10.0))
         ],
         has_opacus=True,
     ),

@@ -7,7 +7,15 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from simulations import clipping, end_to_end, end_to_end_programs, satisfaction, speed, widths
+from simulations import (
+    baselines,
+    clipping,
+    end_to_end,
+    end_to_end_programs,
+    satisfaction,
+    speed,
+    widths,
+)
 from simulations.__main__ import app
 from simulations.runner import Runner, grid
 
@@ -40,6 +48,16 @@ def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
     (summary,) = satisfaction.run(Runner(tmp_path, quick=True), [task]).to_dict("records")
     assert summary["within"] == 1
     assert summary["accuracy"] > accuracy
+
+
+def test_the_baselines_run_at_the_same_sites_and_only_ours_keeps_the_bound(tmp_path):
+    rows = {row["method"]: row for row in quick("baselines", "adult-skewed", "--out", tmp_path)}
+    ours, plain = rows["ours"], rows["FedAvg"]
+    assert ours["figure"] < 0.05 < plain["figure"]
+    assert min(ours["auc"], plain["auc"], rows["Opacus and FedAvg"]["auc"]) > 0.85
+    assert (ours["exchanges"], rows["Flower's DP wrapper"]["exchanges"]) == (20, 1)
+    width = baselines.Case("adult", True).job().data.width
+    assert plain["kilobytes"] > 20 * 2 * 4 * width / 1000  # Weights go both ways, in four bytes.
 
 
 def test_an_unedited_draft_of_a_thousand_raw_rows_learns(tmp_path):

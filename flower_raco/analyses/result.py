@@ -65,15 +65,14 @@ class RunResult(Run, Result):
 
         Returns:
             The total epsilon and delta, with any descriptions and earlier runs that this run builds
-            on. Epsilon is infinite if this run, or one that it builds on, is not private.
-            `num_releases` is the number of rounds in this run's plan. `accounting_method` ends with
-            the report's sentence on the cost, which names the unit and any caveat.
+            on. Epsilon is infinite if the report has no total: if this run is not private, or
+            builds on an unknown cost. `num_releases` is the number of rounds in this run's
+            plan. `accounting_method` ends with the report's sentence on the cost, which names the
+            unit, and is the only sign of a conditional epsilon.
         """
         report = self.typed_report
-        is_private = report.private and all(each.private for each in report.earlier_expenses)
-        epsilon, delta = math.inf, report.delta
-        if is_private:
-            epsilon, delta = report.stated.epsilon, report.stated.delta
+        total = report.total
+        epsilon, delta = (total.epsilon, total.delta) if total else (math.inf, report.delta)
         return PrivacySpent(epsilon, delta, _rounds_of(report), f"flower-raco. {report.spent}")
 
 

@@ -82,6 +82,8 @@ def _leave_fault(message: Message, context: Context, error: Exception) -> None:
 def _open_site(inputs: SimulationInputs, message: Message, context: Context) -> nullcontext[Site]:
     """Return the node's site. It is made on an invitation, or if this process has not got it."""
     folder, header = _shared_folder(message, context), Envelope.from_content(message.content).header
+    if folder.fault:  # The coordinator is about to stop, and waits only for this reply.
+        raise Refusal(Code.FAULT)
     plan_file, is_invitation = folder.path / "plan.json", message.metadata.message_type == ENROL
     if is_invitation:
         invitation = Invitation.from_bytes(header)
@@ -155,5 +157,7 @@ def _check_tables(
     with warnings.catch_warnings(record=True, action="always", category=DataWarning) as caught:
         stores = tables.stores(simulator)
     texts = list(dict.fromkeys(str(warning.message) for warning in caught))
+    if tables.held_out and not tables.job.federation.held_out:
+        texts.append("the held-out tables are not used, since the strategy lacks held_out=True")
     folder.leave_notes(TableNotes(warnings=texts, split=tables.reported_split))
     return stores

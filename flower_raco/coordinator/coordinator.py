@@ -200,10 +200,10 @@ class Coordinator(Strategy, Generic[Found]):
                 self._read_notes(shared)
             self._run_rounds(grid, folder, progress, on_round)
         outcome = self._outcome()
-        if folder:
-            outcome.save(folder)
         if on_round and (metrics := self._final_metrics(outcome)):
             on_round(self._rounds.schedule.passed, metrics)
+        if folder:
+            outcome.save(folder)
         return outcome
 
     def _read_notes(self, shared: SharedFolder) -> None:

@@ -17,8 +17,7 @@ from pathlib import Path
 from flwr.serverapp import Grid
 from pydantic import BaseModel
 
-from flower_raco.coordinator.waiting import SiteError
-from flower_raco.core.base.files import write_atomically
+from flower_raco.core.base.files import write_atomically, write_secret_once
 from flower_raco.report.simulated_split import SimulatedSplit
 from flower_raco.run.folder import RunFolder
 from flower_raco.transport.in_process import reaches_real_sites
@@ -55,12 +54,17 @@ class SharedFolder:
         write_atomically(self.path / "notes.json", notes.model_dump_json(), secret=True)
 
     def leave_fault(self, details: str) -> None:
-        """Store why a site failed, since its reply holds only a fixed code.
+        """Store why a site failed, since its reply holds only a fixed code. Only the first is kept.
 
         Args:
             details: The error's message or traceback.
         """
-        write_atomically(self._fault, details, secret=True)
+        write_secret_once(self._fault, details.encode(errors="backslashreplace"))
+
+    @property
+    def fault(self) -> str | None:
+        """Why a site has failed, if one has."""
+        return self._fault.read_text(encoding="utf-8") if self._fault.exists() else None
 
     @property
     def _fault(self) -> Path:
@@ -77,9 +81,6 @@ def shared_with_sites(grid: Grid, folder: RunFolder | None) -> Iterator[SharedFo
 
     Yields:
         The sites' folder, or None if the sites are real.
-
-    Raises:
-        SiteError: If the block raises one. If a simulated site failed, the message says why.
     """
     if reaches_real_sites(grid):
         yield None
@@ -89,9 +90,5 @@ def shared_with_sites(grid: Grid, folder: RunFolder | None) -> Iterator[SharedFo
     shared._fault.unlink(missing_ok=True)
     try:
         yield shared
-    except SiteError:
-        if not shared._fault.exists():
-            raise
-        raise SiteError(shared._fault.read_text(encoding="utf-8")) from None
     finally:
         shutil.rmtree(temporary, ignore_errors=True)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from flower_raco.coordinator.waiting import SiteError, Stalled, Wait, Waiting, s
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site import protocol
 from flower_raco.core.site.protocol import Declined, Enrolment, Envelope, Invitation, Terms
-from flower_raco.transport.failures import app_failure
+from flower_raco.transport.failures import app_failure, is_lasting
 from flower_raco.transport.in_process import message_to
 
 log = logging.getLogger("flower_raco")
@@ -159,15 +160,14 @@ class Sites:
             return [name for name in names if name not in replies]
 
         for _ in wait.polls(lambda: site_phrase(missing())):
-            for reply in self.grid.pull_messages(list(sent)):
-                name = sent.pop(reply.metadata.reply_to_message_id)
+            for name, reply in self._pull(sent):
                 if reply.has_content():
                     replies[name] = reply
                     wait.heard()
-                elif reason := _reason_in(reply):
+                elif reason := self._reason_in(reply):
                     self._declined[name] = reason
                 else:
-                    log.warning("cannot reach site %r (Flower error %d)", name, reply.error.code)
+                    log.warning("cannot reach site %r (%s)", name, _cause_of(reply))
                     due[name] = time.monotonic() + REINVITE_SECONDS
             silent = missing()
             if not silent:
@@ -225,6 +225,32 @@ class Sites:
         ids = self.grid.push_messages(list(messages.values()))
         return {sent: key for sent, key in zip(ids, messages, strict=False) if sent}
 
+    def _pull(self, sent: dict[str, Key]) -> list[tuple[Key, Message]]:
+        """Return the replies that have come, each with its key, and take them out of `sent`.
+
+        If a simulated site has failed, raise `SiteError` with the details. Such a site is never
+        dropped, since its owner is here to mend the cause.
+        """
+        replies = self.grid.pull_messages(list(sent))
+        pulled = [(sent.pop(reply.metadata.reply_to_message_id), reply) for reply in replies]
+        has_error = any(reply.has_error() for _, reply in pulled)
+        if not (has_error and self.shared and (fault := self.shared.fault)):
+            return pulled
+        with suppress(SiteError):  # A site that is still at work would create its folder again.
+            for _ in Wait(self.waiting).polls(lambda: "the other simulated sites"):
+                for reply in self.grid.pull_messages(list(sent)):
+                    del sent[reply.metadata.reply_to_message_id]
+                if not sent:
+                    break
+        raise SiteError(fault)
+
+    def _reason_in(self, reply: Message) -> str | None:
+        """Return why a node will not answer, or None if its failure may pass."""
+        code = _read_error(reply)[1]
+        if code:
+            return code.value
+        return app_failure(reply.error) if is_lasting(reply.error, bool(self.shared)) else None
+
     def _look_for_sites(self) -> None:
         """Invite the connected nodes that are not known yet, and handle any answers."""
         connected, now = set(self.grid.get_node_ids()), time.monotonic()
@@ -235,8 +261,7 @@ class Sites:
                 {n: message_to(n, protocol.ENROL, envelope, self.grid) for n in new}
             )
             self._invite_at |= dict.fromkeys(new, now + RESEND_SECONDS)
-        for reply in self.grid.pull_messages(list(self._invitations)) if self._invitations else ():
-            node = self._invitations.pop(reply.metadata.reply_to_message_id)
+        for node, reply in self._pull(self._invitations) if self._invitations else ():
             if reply.has_content():
                 self._admit(node, reply, connected)
             else:
@@ -271,12 +296,12 @@ class Sites:
 
     def _note_failure(self, node: int, reply: Message) -> None:
         """Handle an error in reply to an invitation: ignore the node, retry later, or stop."""
-        (name, code), reason = _read_error(reply), _reason_in(reply)
+        (name, code), reason = _read_error(reply), self._reason_in(reply)
         stranger = name is not None and self._expected and name not in self._expected
         if code is Code.NOT_INVITED or stranger:
             self._invite_at[node] = float("inf")
         elif reason is None:
-            log.warning("cannot reach node %d (Flower error %d)", node, reply.error.code)
+            log.warning("cannot reach node %d (%s)", node, _cause_of(reply))
             self._invite_at[node] = time.monotonic() + REINVITE_SECONDS
         elif name is None:
             self._note_unusable(node, reason)
@@ -342,10 +367,9 @@ def transit_seconds(request: Envelope) -> float:
     return 2 * pieces * protocol.PIECE_BYTES / SLOW_BYTES_PER_SECOND
 
 
-def _reason_in(reply: Message) -> str | None:
-    """Return why a node will not answer, or None if its failure may pass."""
-    code = _read_error(reply)[1]
-    return code.value if code else app_failure(reply.error)
+def _cause_of(reply: Message) -> str:
+    """Return a few words on a failure that may pass, for the log."""
+    return ": ".join(filter(None, [f"Flower error {reply.error.code}", app_failure(reply.error)]))
 
 
 def _read_error(reply: Message) -> tuple[str | None, Code | None]:

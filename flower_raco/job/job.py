@@ -197,12 +197,14 @@ class DescribeRun(Settings):
         epsilon: The epsilon that the query spent, or None if it was not private.
         delta: The delta that the query spent.
         person: The query's `person` column, if it protected people rather than single rows.
+        split_by: The column whose values made the query's simulated sites, if there was one.
     """
 
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
     epsilon: Annotated[Positive, Field(le=2 * MAX_EPSILON)] | None = None
     delta: Delta
     person: str | None = None
+    split_by: str | None = optional()
 
 
 class Job(Settings):

@@ -319,8 +319,9 @@ class Guarantee(ReportModel):
         """
         update: Json = {"stored_total": self.total}
         inherited = [each for run in self.earlier_runs.values() for each in run.conditions]
-        if self.simulated_split:
-            inherited += self.simulated_split.conditions
+        columns = (each.split_by for each in self.descriptions if each.split_by)
+        splits = [self.simulated_split, *(SimulatedSplit(column=c, alpha=None) for c in columns)]
+        inherited += dict.fromkeys(each for split in splits if split for each in split.conditions)
         if self._has_too_many_supernodes:
             inherited.append(
                 "The coordinator did not read the SuperNodes' keys. There are more SuperNodes than "

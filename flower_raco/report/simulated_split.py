@@ -31,5 +31,5 @@ class SimulatedSplit(ReportModel):
             return []
         return [
             f"It is public which values of {self.column!r} occur in the table. They were read from "
-            "all its rows without noise, and they give the number of sites and their names."
+            "all its rows without noise, to make and name the simulated sites."
         ]

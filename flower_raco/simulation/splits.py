@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from numbers import Integral
 from typing import Self
 
@@ -182,12 +183,19 @@ class ColumnSplit(Split):
             UserError: If a table lacks the column, it has too many values, or the held-out table
                 has a value that the training table lacks.
         """
+        declared = {parsing.title_key(name): name for name in (*schema.names, *schema.columns)}
+        column = (
+            column
+            if column in declared.values()
+            else declared.get(parsing.title_key(column), column)
+        )
         if column == schema.person:
             raise UserError(f"{column!r} identifies a person, so its values must not name sites")
         cells = _values_in(training, column, schema)
-        # Values that differ only in letter case are one site, under the commonest spelling.
-        spellings = cells.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-        by_key = {str(name).casefold(): str(name) for name in reversed(spellings.index)}
+        # Values that differ only in letter case are one site. Its name must not depend on which
+        # spelling is commonest, since the report's condition covers only which ones occur.
+        spellings = sorted(cells.unique(), key=lambda name: (name.isupper(), name), reverse=True)
+        by_key = {name.casefold(): name for name in spellings}
         keys = pd.Index(sorted(by_key))
         if len(keys) > min(MAX_SITES, max(len(cells) // _MIN_ROWS_PER_SITE, 1)):
             raise UserError(
@@ -197,7 +205,7 @@ class ColumnSplit(Split):
             )
 
         def sites_of(values: "pd.Series[str]") -> Ints:
-            return keys.get_indexer(pd.Index(values.str.casefold()))
+            return np.asarray(keys.get_indexer(pd.Index(values.str.casefold())))
 
         site_of_row: dict[TableKind, Ints] = {"training": sites_of(cells)}
         if held_out is not None:
@@ -231,14 +239,20 @@ def _values_in(source: Source, column: str, schema: Schema) -> "pd.Series[str]":
     try:
         parsed = read_unchecked(source, schema, list(dict.fromkeys([*schema.names, stored])))
     except UserError as error:
-        raise UserError(f"cannot split by the column {column!r}: {error}") from None
+        # The reader suggests only the columns that the job does not use.
+        is_misspelt = stored not in schema.names and get_close_matches(column, schema.names)
+        hint = (
+            f". Of the job's own columns, {suggestion(column, schema.names)}" if is_misspelt else ""
+        )
+        raise UserError(f"cannot split by the column {column!r}: {error}{hint}") from None
     if column == schema.label and schema.classes and schema.labelled:
         names = _named(schema.classes, parsed.labels)
     elif column in schema.columns and schema.columns[column].categories:
         names = _named(schema.columns[column].categories, parsed.column(column))
     else:
         names = _as_written(parsed, stored)
-    return names.map({name: printable(name)[:_MAX_NAME] for name in names.unique()}).astype(str)
+    tidied = {name: printable(" ".join(name.split()))[:_MAX_NAME] for name in names.unique()}
+    return names.map(tidied).astype(str)
 
 
 def _named(declared: Sequence[object], codes: Ints) -> "pd.Series[str]":

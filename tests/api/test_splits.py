@@ -39,13 +39,25 @@ def test_a_split_by_a_column_is_pandas_groupby(column):
 
 @pytest.mark.filterwarnings("ignore::flower_raco.DataWarning")
 def test_a_file_with_blanks_unusable_rows_and_other_spellings_is_split_as_a_clean_one(tmp_path):
-    clean = ROWS.assign(clinic=ROWS["clinic"].mask(ROWS.index % 9 == 0, "(empty)"))
+    clean = ROWS.assign(clinic=(ROWS["clinic"] + " Road").mask(ROWS.index % 9 == 0, "(empty)"))
     typed = clean["clinic"].replace("(empty)", None)
-    typed = typed.mask(ROWS.index % 5 == 0, typed.str.upper() + " ")
+    typed = typed.mask(ROWS.index % 5 == 0, typed.str.upper().str.replace(" ", "\xa0") + " ")
     is_labelled = ROWS.index % 7 > 0
     ROWS.assign(clinic=typed, y=ROWS["y"].where(is_labelled)).to_csv(tmp_path / "rows.csv")
     found = positives(dealt("clinic", tmp_path / "rows.csv"))
     assert found == by_pandas(clean[is_labelled], "clinic")
+
+
+def test_a_sites_name_does_not_tell_which_spelling_is_commonest():
+    for spellings in (["Oslo", "oslo", "oslo"], ["Oslo", "Oslo", "oslo"], ["OSLO", "OSLO", "Oslo"]):
+        assert list(dealt("Clinic", ROWS.assign(clinic=np.resize(spellings, 3000)))) == ["Oslo"]
+    assert list(dealt("REGION")) == ["north", "south", "west"]
+
+
+@pytest.mark.parametrize(("split", "conditions"), [("clinic", 1), ("3,skew=y", 0)])
+def test_a_described_job_keeps_the_condition_of_its_querys_split(tmp_path, split, conditions):
+    describe(JOB, ROWS, split=split, out=tmp_path)
+    assert len(fit(tmp_path / "job.toml", ROWS).report.get("conditions", [])) == conditions
 
 
 def test_a_jobs_own_categories_make_the_sites():
@@ -100,6 +112,7 @@ def test_a_held_out_table_is_split_alike(split):
     ("split", "message"),
     [
         ("clinc", "cannot split by the column 'clinc'.*did you mean 'clinic'"),
+        ("regoin", "the job's own columns, did you mean 'region'"),
         ("score", "too many to make a site of each"),
         ("3,skew=age", "'age' is neither"),
         ("3,skew=regoin", "did you mean 'region'"),

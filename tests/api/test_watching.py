@@ -89,9 +89,7 @@ def test_a_resumed_run_calls_back_for_the_remaining_rounds_and_keeps_them_all(tm
 def test_a_failing_callback_loses_no_round(tmp_path, failing_round):
     with pytest.raises(ZeroDivisionError):
         fit(quick_job(), ROWS, out=tmp_path, on_round=lambda n, _: 1 / (n - failing_round))
-    if failing_round < 6:
-        fit(quick_job(), ROWS, out=tmp_path, resume=True)
-    assert (tmp_path / "report.json").exists()
+    assert len(fit(quick_job(), ROWS, out=tmp_path, resume=True).history) == 4
 
 
 def test_a_callback_that_is_no_function_is_refused():
@@ -115,6 +113,11 @@ def test_a_run_that_is_not_private_has_no_finite_epsilon():
         assert result.privacy_spent().epsilon == math.inf
     for source in (seeded, exact, exact.job):
         assert dp_events(source) == {"training": NonPrivateDpEvent()}
+
+
+def test_a_cost_that_cannot_be_added_up_is_not_understated():
+    of_people = fit(quick_job(epsilon=8.0, data={"person": "id"}), ROWS.assign(id=ROWS.index))
+    assert fit(quick_job(), ROWS, start=of_people).privacy_spent().epsilon == math.inf
 
 
 def epsilons(events):

@@ -86,7 +86,9 @@ def test_the_guides_app_trains_logs_and_reports_with_the_package_from_a_wheel(fo
     assert (run.report["private"], run.report["sites"]) == (True, 3)
     assert run.report["records"] == pytest.approx(8000, abs=400)
     accuracies = [*run.history["accuracy"], run.report["accuracy"]["estimate"]]
-    assert re.findall(r"round \d+: accuracy (\S+)", log) == [f"{each:.3f}" for each in accuracies]
+    assert [*map(float, re.findall(r"round \d+: \{'accuracy': ([\d.]+)", log))] == pytest.approx(
+        accuracies
+    )
     assert "Incoming message size" in log
     assert "greeted by [0, 1, 2]" in log
     assert not [*folder.rglob(".sites")]

@@ -13,7 +13,7 @@ from flwr.clientapp.mod import fixedclipping_mod
 
 from flower_raco import DataWarning, RaCO, Run, UserError, client_app, fit, simulation_apps
 from flower_raco.apps import simulated_node
-from flower_raco.core.site.protocol import RELEASE, Envelope
+from flower_raco.core.site.protocol import ENROL, RELEASE, Envelope
 from flower_raco.transport.in_process import message_to
 
 from helpers import COLUMNS, DeployedGrid, quick_job, stop_after, table
@@ -81,6 +81,52 @@ def test_an_own_server_resumes_from_its_own_folder():
         start(grid_of(seed=4), sites=2, out="run", resume=True)
     resumed = start(grid_of(seed=4), out="run", resume=True)
     np.testing.assert_array_equal(resumed.parameters, in_one_process().parameters)
+
+
+def test_a_changed_table_stops_a_resumed_run_that_could_go_on_without_sites():
+    flexible = quick_job(federation={"min_sites": 1})
+    with pytest.raises(KeyboardInterrupt):
+        start(grid_of(), flexible, out="run", progress=stop_after(4))
+    changed = grid_of(lambda at, count: thirds(at, count)[int(at == 2) :])
+    with pytest.raises(UserError, match="records of site '3' have changed"):
+        start(changed, flexible, out="run", resume=True, patience=0)
+    assert start(grid_of(), flexible, out="run", resume=True).report["left"] == []
+
+
+def test_a_site_that_answers_after_another_has_failed_leaves_nothing_behind(tmp_path):
+    grid = grid_of(lambda *_: ROWS.copy())
+    push, pull, waiting = grid.push_messages, grid.pull_messages, []
+
+    def one_at_each_pull(_):
+        return pull(push([waiting.pop(0)])) if waiting else []
+
+    grid.push_messages = lambda messages: waiting.extend(messages) or ["1", "2", "3"]
+    grid.pull_messages = one_at_each_pull
+    with pytest.raises(UserError, match="the same training records"):
+        start(grid)
+    push(waiting)
+    assert not files_under(tmp_path)
+
+
+def test_held_out_tables_that_the_strategy_does_not_use_get_a_warning(caplog):
+    client = simulation_apps(quick_job(), lambda path: table(300, len(path.name)))[1]
+    start(simulated_grid(client, 3, {"data": "rows", "held-out": "tests"}))
+    assert "the held-out tables are not used" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [ENROL, RELEASE])
+def test_a_real_site_is_asked_again_after_an_exception(paths, monkeypatch, caplog, kind):
+    monkeypatch.setattr("flower_raco.coordinator.sites.REINVITE_SECONDS", 0)
+    errors = [Error(2, "OSError: Cannot allocate memory")]
+
+    def failing_once(index, message, deliver):
+        fails = errors and message.metadata.message_type == kind
+        return Message(errors.pop(), reply_to=message) if fails else deliver(message)
+
+    grid = DeployedGrid(paths, failing_once)
+    grid.run.fab_hash = "0" * 64
+    assert start(grid, quick_job(federation={"min_sites": 2})).report["left"] == []
+    assert "Cannot allocate memory" in caplog.text
 
 
 def test_the_sites_encode_their_rows_as_the_strategy_says_and_not_as_their_own_job_does():

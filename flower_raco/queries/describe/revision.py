@@ -74,9 +74,13 @@ class Revision:
             CLEAR_SIGMAS * records.noise, 1
         ):
             data["rows"] = int(float(f"{records.people:.2g}"))
-        epsilon = report.epsilon if report.private else None
+        epsilon, split = report.epsilon if report.private else None, report.simulated_split
         run = DescribeRun(
-            id=report.training, epsilon=epsilon, delta=report.delta, person=schema.person
+            id=report.training,
+            epsilon=epsilon,
+            delta=report.delta,
+            person=schema.person,
+            split_by=split.column if split and split.conditions else None,
         )
         return self.given.replace(data=data, descriptions=(*self.given.descriptions, run))
 
