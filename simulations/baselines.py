@@ -49,7 +49,7 @@ _PROTECTS = {
     "secure": "each record, if the other sites add their noise",
     "local": "each record, from everyone",
 }
-_TUNING_SEEDS: tuple[int, ...] = 100, 101, 102
+_TUNING_SEEDS = range(100, 106)
 """The seeds by which a peer's setting is chosen. The figures come from other seeds."""
 
 

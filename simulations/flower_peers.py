@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -23,7 +23,12 @@ from flwr.serverapp import (
     RdpAccountant,
     SamplingMethod,
 )
-from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg, Strategy
+from flwr.serverapp.strategy import (
+    DifferentialPrivacyServerSideFixedClipping,
+    FedAvg,
+    FedAvgM,
+    Strategy,
+)
 from flwr.supercore.task_identity import TaskIdentity
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
@@ -34,9 +39,8 @@ from flower_raco.transport.in_process import InProcessGrid
 from simulations.dp_sgd import noise_multiplier
 
 EPSILON, DELTA = 1.0, 1e-5
-_SAMPLE_RATE, _LOCAL_STEPS = 0.1, 10
-"""A site's work in each round, which is one epoch on average."""
 _MOMENTUM = 0.9
+"""The momentum of a site's own steps."""
 
 Site = tuple[torch.Tensor, torch.Tensor]
 """A site's features and labels."""
@@ -47,10 +51,15 @@ class Settings(NamedTuple):
     learning_rate: float
     clip: float | None = None
     """The norm to which Flower's wrapper clips a site's update, or Opacus a record's gradient."""
+    local_steps: int = 10
+    """A site's steps in each round. Together they take one epoch, on average."""
+    server_momentum: float = 0.0
+    """The momentum of Flower's FedAvgM, or 0 for plain FedAvg."""
 
     def __str__(self) -> str:
         clip = f", clip {self.clip:g}" if self.clip else ""
-        return f"rounds {self.rounds}, rate {self.learning_rate:.2g}{clip}"
+        local = f"local steps {self.local_steps}, server momentum {self.server_momentum:g}"
+        return f"rounds {self.rounds}, rate {self.learning_rate:.2g}{clip}, {local}"
 
 
 @dataclass(frozen=True)
@@ -61,18 +70,28 @@ class Peer:
     has_opacus: bool = False
 
 
+_AGAINST_DRIFT = list(product((3, 10), (0.0, 0.7)))
+"""The local steps and server momenta to try. Fewer steps and some momentum suit skewed sites."""
+
 PEERS = {
-    "FedAvg": Peer("nothing", [Settings(20, rate) for rate in (0.03, 0.1, 0.3, 1.0, 3.0)]),
+    "FedAvg": Peer(
+        "nothing",
+        [
+            Settings(20, rate, None, *more)
+            for rate in (0.1, 0.3, 1.0, 3.0)
+            for more in _AGAINST_DRIFT
+        ],
+    ),
     "Flower's DP wrapper": Peer(
         "each site, from all but the server",
-        [Settings(*each) for each in product((1, 5, 20), (0.1, 1.0), (0.03, 0.1, 0.3, 1.0))],
+        [Settings(*each) for each in product((1, 5, 20), (0.1, 1.0, 3.0), (0.01, 0.03, 0.1, 0.3))],
         has_wrapper=True,
     ),
     "Opacus and FedAvg": Peer(
         "each record, from everyone",
         [
-            Settings(rounds, step / clip, clip)
-            for rounds, clip, step in product((5, 20), (1.0, 2.5), (0.1, 0.3, 1.0, 3.0, 10.0))
+            Settings(20, step / clip, clip, *more)
+            for clip, step, more in product((1.0, 2.5), (0.3, 1.0, 3.0, 10.0), _AGAINST_DRIFT)
         ],
         has_opacus=True,
     ),
@@ -91,7 +110,14 @@ def trained_layer(
     app.train()(_handler(peer, settings, sites, generator))
     np.random.seed(seed)  # The wrapper draws its noise from NumPy's global generator.
     with _as_a_quiet_server():
-        strategy: Strategy = FedAvg(fraction_evaluate=0, min_train_nodes=1, min_available_nodes=1)
+        everyone: dict[str, Any] = {
+            "fraction_evaluate": 0,
+            "min_train_nodes": 1,
+            "min_available_nodes": 1,
+        }
+        strategy: Strategy = FedAvg(**everyone)
+        if settings.server_momentum:
+            strategy = FedAvgM(**everyone, server_momentum=settings.server_momentum)
         if peer.has_wrapper:
             strategy = _wrapped(strategy, settings, len(sites))
         grid = InProcessGrid(app, len(sites))
@@ -103,6 +129,8 @@ def trained_layer(
 def _handler(
     peer: Peer, settings: Settings, sites: Sequence[Site], generator: torch.Generator
 ) -> Callable[[Message, Context], Message]:
+    sample_rate = 1 / settings.local_steps
+
     def train(message: Message, context: Context) -> Message:
         features, labels = sites[int(context.node_config["partition-id"])]
         layer = nn.Linear(features.shape[1], 1)
@@ -111,17 +139,17 @@ def _handler(
         optimizer: torch.optim.Optimizer
         optimizer = torch.optim.SGD(layer.parameters(), settings.learning_rate, _MOMENTUM)
         if peer.has_opacus:
-            steps = settings.rounds * _LOCAL_STEPS
+            steps = settings.rounds * settings.local_steps
             model = GradSampleModule(layer)
             optimizer = DPOptimizer(
                 optimizer,
-                noise_multiplier=noise_multiplier(EPSILON, DELTA, _SAMPLE_RATE, steps),
+                noise_multiplier=noise_multiplier(EPSILON, DELTA, sample_rate, steps),
                 max_grad_norm=settings.clip,
-                expected_batch_size=max(round(_SAMPLE_RATE * len(labels)), 1),
+                expected_batch_size=max(round(sample_rate * len(labels)), 1),
                 generator=generator,
             )
-        for _ in range(_LOCAL_STEPS):
-            is_drawn = torch.rand(len(labels), generator=generator) < _SAMPLE_RATE
+        for _ in range(settings.local_steps):
+            is_drawn = torch.rand(len(labels), generator=generator) < sample_rate
             logits = model(features[is_drawn])[:, 0]
             loss = nn.functional.binary_cross_entropy_with_logits(logits, labels[is_drawn])
             torch.autograd.backward(loss)

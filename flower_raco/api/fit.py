@@ -298,6 +298,11 @@ def in_process(
     start = None if options.start is None else coordinator.start_from(options.start)
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
         raise UserError("a run with a seed or without noise is not private; leave out the ledger")
+    if ledger and coordinator.split and coordinator.split.conditions:
+        raise UserError(
+            "a split by a column reads its values without noise, which a ledger cannot charge; "
+            "give each site a table of its own, or leave out the ledger"
+        )
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
         if folder:  # A stopped run must encode its records as its stored job says.

@@ -63,12 +63,13 @@ def answer_as_simulated_site(
 
 
 def _shared_folder(message: Message, context: Context) -> SharedFolder:
-    """Return the folder that a message names, after creating it. A real node refuses."""
+    """Return the folder that a message names. A real node refuses, and so does a late one."""
     path = Path(message.metadata.group_id)
     is_real = "site" in context.node_config or "partition-id" not in context.node_config
     if is_real or not path.is_absolute():
         raise Refusal(Code.SIMULATION)
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not path.is_dir():  # The run is over, and nothing would delete what the site stored.
+        raise Refusal(Code.NOT_ENROLLED)
     return SharedFolder(path)
 
 

@@ -6,13 +6,11 @@ coordinator knows where the run is stored and when it is over. One data owner ru
 simulation, so the sites also leave there what that owner should be told.
 """
 
-import secrets
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from flwr.serverapp import Grid
 from pydantic import BaseModel
@@ -34,7 +32,7 @@ class TableNotes(BaseModel):
 
 @dataclass(frozen=True)
 class SharedFolder:
-    """The private folder of a run's simulated sites. The first site that needs it creates it."""
+    """The private folder of a run's simulated sites."""
 
     path: Path
     """The folder's absolute path."""
@@ -73,7 +71,7 @@ class SharedFolder:
 
 @contextmanager
 def shared_with_sites(grid: Grid, folder: RunFolder | None) -> Iterator[SharedFolder | None]:
-    """Choose the folder of a run's simulated sites, for the length of the run.
+    """Provide the folder of a run's simulated sites, for the length of the run.
 
     Args:
         grid: The Flower grid that connects to the sites.
@@ -85,10 +83,8 @@ def shared_with_sites(grid: Grid, folder: RunFolder | None) -> Iterator[SharedFo
     if reaches_real_sites(grid):
         yield None
         return
-    temporary = Path(tempfile.gettempdir(), f"flower-raco-{secrets.token_hex(16)}")
-    shared = SharedFolder((folder or RunFolder(temporary)).scratch.absolute())
-    shared._fault.unlink(missing_ok=True)
-    try:
+    with TemporaryDirectory(prefix="flower-raco-", ignore_cleanup_errors=True) as temporary:
+        shared = SharedFolder((folder or RunFolder(Path(temporary))).scratch.absolute())
+        shared.path.mkdir(mode=0o700, exist_ok=True)
+        shared._fault.unlink(missing_ok=True)
         yield shared
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)

@@ -85,6 +85,8 @@ class Sites:
     """The node that each unanswered invitation went to, by message id."""
     _declined: dict[str, str] = field(default_factory=dict)
     """Why each site that has declined the current request did so."""
+    _causes: dict[str, str] = field(default_factory=dict)
+    """The latest failure of each site or node that could not be reached, since the last round."""
     _unusable: set[int] = field(default_factory=set)
     """The nodes that failed to answer the invitation in a way that another try would not mend."""
 
@@ -111,7 +113,7 @@ class Sites:
             Stalled: If the run should continue without the absent sites.
         """
         plan, wait = self.invitation.plan, Wait(self.waiting, self.held_back)
-        for _ in wait.polls(self._describe_awaited):
+        for _ in wait.polls(lambda: self._with_causes(self._describe_awaited())):
             self._look_for_sites()
             if len(self.nodes) >= plan.sites - len(self.left):
                 break
@@ -159,15 +161,15 @@ class Sites:
         def missing() -> list[str]:
             return [name for name in names if name not in replies]
 
-        for _ in wait.polls(lambda: site_phrase(missing())):
+        for _ in wait.polls(lambda: self._with_causes(site_phrase(missing()))):
             for name, reply in self._pull(sent):
                 if reply.has_content():
                     replies[name] = reply
                     wait.heard()
-                elif reason := self._reason_in(reply):
+                elif reason := _reason_in(reply):
                     self._declined[name] = reason
                 else:
-                    log.warning("cannot reach site %r (%s)", name, _cause_of(reply))
+                    self._note_unreachable(site_phrase([name]), reply)
                     due[name] = time.monotonic() + REINVITE_SECONDS
             silent = missing()
             if not silent:
@@ -186,6 +188,7 @@ class Sites:
                         wait.extend(0.0 if name in resent else transit_seconds(request))
                         resent.add(name)
         self._declined.clear()
+        self._causes.clear()
         return [replies[name] for name in names]
 
     def _resend_time(self, site: str, request: Envelope) -> float:
@@ -233,10 +236,15 @@ class Sites:
         """
         replies = self.grid.pull_messages(list(sent))
         pulled = [(sent.pop(reply.metadata.reply_to_message_id), reply) for reply in replies]
-        has_error = any(reply.has_error() for _, reply in pulled)
-        if not (has_error and self.shared and (fault := self.shared.fault)):
+        errors = [reply.error for reply in replies if reply.has_error()]
+        if not (errors and self.shared):
             return pulled
-        with suppress(SiteError):  # A site that is still at work would create its folder again.
+        failures = (f"a simulated node declined: {why}" for why in map(app_failure, errors) if why)
+        fault = self.shared.fault or next(failures, None)
+        if not fault:
+            return pulled
+        self.shared.leave_fault(fault)  # The other sites then skip their work.
+        with suppress(SiteError):  # A site that is still at work could write to a deleted folder.
             for _ in Wait(self.waiting).polls(lambda: "the other simulated sites"):
                 for reply in self.grid.pull_messages(list(sent)):
                     del sent[reply.metadata.reply_to_message_id]
@@ -244,12 +252,18 @@ class Sites:
                     break
         raise SiteError(fault)
 
-    def _reason_in(self, reply: Message) -> str | None:
-        """Return why a node will not answer, or None if its failure may pass."""
-        code = _read_error(reply)[1]
-        if code:
-            return code.value
-        return app_failure(reply.error) if is_lasting(reply.error, bool(self.shared)) else None
+    def _note_unreachable(self, whom: str, reply: Message) -> None:
+        """Keep the cause of a failure that may pass, and log it unless it is the same as before."""
+        parts = f"Flower error {reply.error.code}", app_failure(reply.error)
+        cause = ": ".join(filter(None, parts))
+        if self._causes.get(whom) != cause:
+            log.warning("cannot reach %s (%s)", whom, cause)
+        self._causes[whom] = cause
+
+    def _with_causes(self, phrase: str) -> str:
+        """Return a phrase on the awaited sites, followed by the latest failure if there was one."""
+        latest = [*self._causes.items()][-1:]
+        return phrase + "".join(f" (the last failure, of {whom}: {why})" for whom, why in latest)
 
     def _look_for_sites(self) -> None:
         """Invite the connected nodes that are not known yet, and handle any answers."""
@@ -296,12 +310,12 @@ class Sites:
 
     def _note_failure(self, node: int, reply: Message) -> None:
         """Handle an error in reply to an invitation: ignore the node, retry later, or stop."""
-        (name, code), reason = _read_error(reply), self._reason_in(reply)
+        (name, code), reason = _read_error(reply), _reason_in(reply)
         stranger = name is not None and self._expected and name not in self._expected
         if code is Code.NOT_INVITED or stranger:
             self._invite_at[node] = float("inf")
         elif reason is None:
-            log.warning("cannot reach node %d (%s)", node, _cause_of(reply))
+            self._note_unreachable(f"node {node}", reply)
             self._invite_at[node] = time.monotonic() + REINVITE_SECONDS
         elif name is None:
             self._note_unusable(node, reason)
@@ -367,9 +381,12 @@ def transit_seconds(request: Envelope) -> float:
     return 2 * pieces * protocol.PIECE_BYTES / SLOW_BYTES_PER_SECOND
 
 
-def _cause_of(reply: Message) -> str:
-    """Return a few words on a failure that may pass, for the log."""
-    return ": ".join(filter(None, [f"Flower error {reply.error.code}", app_failure(reply.error)]))
+def _reason_in(reply: Message) -> str | None:
+    """Return why a node will not answer, or None if its failure may pass."""
+    code = _read_error(reply)[1]
+    if code:
+        return code.value
+    return app_failure(reply.error) if is_lasting(reply.error) else None
 
 
 def _read_error(reply: Message) -> tuple[str | None, Code | None]:

@@ -183,12 +183,7 @@ class ColumnSplit(Split):
             UserError: If a table lacks the column, it has too many values, or the held-out table
                 has a value that the training table lacks.
         """
-        declared = {parsing.title_key(name): name for name in (*schema.names, *schema.columns)}
-        column = (
-            column
-            if column in declared.values()
-            else declared.get(parsing.title_key(column), column)
-        )
+        column = _as_the_job_spells_it(column, training, schema)
         if column == schema.person:
             raise UserError(f"{column!r} identifies a person, so its values must not name sites")
         cells = _values_in(training, column, schema)
@@ -230,6 +225,19 @@ class ColumnSplit(Split):
         self, records: Records, first_rows: Ints, usable: Mask, use: TableKind, secrets: Secrets
     ) -> Ints:
         return self.site_of_row[use][usable][first_rows]
+
+
+def _as_the_job_spells_it(column: str, source: Source, schema: Schema) -> str:
+    """Return the job's name for a column that was typed in other letter case, or else `column`."""
+    declared = (*schema.names, *schema.columns)
+    alike = [name for name in declared if parsing.title_key(name) == parsing.title_key(column)]
+    if not alike or column in alike:
+        return column
+    try:
+        _values_in(source, column, schema)  # The table may have another column of this very name.
+    except UserError:
+        return alike[0]
+    return column
 
 
 def _values_in(source: Source, column: str, schema: Schema) -> "pd.Series[str]":

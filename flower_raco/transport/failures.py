@@ -18,18 +18,17 @@ _MAX_QUOTED = 300
 """The most characters of a node's error that are quoted."""
 
 
-def is_lasting(error: Error, is_simulated: bool) -> bool:
-    """Return whether a node's error would only come again if the message were sent again.
+def is_lasting(error: Error) -> bool:
+    """Return whether a real site's error would only come again if the message were sent again.
 
-    At a real site, an exception may come from the machine, as when it is short of memory.
+    An exception need not, since it may come from the machine, as when it is short of memory.
 
     Args:
         error: An error that Flower or a mod sent in place of a reply.
-        is_simulated: Whether the node is simulated.
     """
     if error.code not in _APP_FAILURES:
         return False
-    return is_simulated or error.code == ErrorCode.MOD_FAILED_PRECONDITION or _lacks_handler(error)
+    return error.code == ErrorCode.MOD_FAILED_PRECONDITION or _lacks_handler(error)
 
 
 def _lacks_handler(error: Error) -> bool:

@@ -52,6 +52,12 @@ def test_a_sites_name_does_not_tell_which_spelling_is_commonest():
     for spellings in (["Oslo", "oslo", "oslo"], ["Oslo", "Oslo", "oslo"], ["OSLO", "OSLO", "Oslo"]):
         assert list(dealt("Clinic", ROWS.assign(clinic=np.resize(spellings, 3000)))) == ["Oslo"]
     assert list(dealt("REGION")) == ["north", "south", "west"]
+    assert list(dealt("Region", ROWS.assign(Region=ROWS["sex"]))) == ["F", "M"]
+
+
+def test_a_ledger_takes_no_split_by_a_column(tmp_path):
+    with pytest.raises(UserError, match="a ledger cannot charge"):
+        fit(JOB, ROWS, split="clinic", ledger=tmp_path / "ledger.sqlite")
 
 
 @pytest.mark.parametrize(("split", "conditions"), [("clinic", 1), ("3,skew=y", 0)])

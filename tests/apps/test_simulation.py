@@ -129,6 +129,17 @@ def test_a_real_site_is_asked_again_after_an_exception(paths, monkeypatch, caplo
     assert "Cannot allocate memory" in caplog.text
 
 
+def test_a_real_site_that_keeps_failing_is_logged_once_and_its_cause_is_named(
+    paths, monkeypatch, caplog
+):
+    monkeypatch.setattr("flower_raco.coordinator.sites.REINVITE_SECONDS", 0)
+    grid = DeployedGrid(paths, lambda _, message, __: Message(Error(1, "no app"), reply_to=message))
+    grid.run.fab_hash = "0" * 64
+    with pytest.raises(UserError, match=r"no answer from .*cannot be loaded: no app"):
+        RaCO.from_job(quick_job()).start(grid, sites=3, timeout=0.2)
+    assert caplog.text.count("cannot reach node 2") == 1
+
+
 def test_the_sites_encode_their_rows_as_the_strategy_says_and_not_as_their_own_job_does():
     other = quick_job(data={"columns": COLUMNS | {"age": {"min": 0, "max": 200}}})
     result = start(grid_of(job=quick_job().replace(model={"kind": "mlp"}), seed=4), other)
@@ -224,12 +235,12 @@ def failing_in_rounds(message, context, call_next):
     ("mod", "message"),
     [
         (fixedclipping_mod, "mods rejected the message: .*fixedclipping_mod"),
-        (failing_in_rounds, "site '1' declined: .*outside flower-raco's handlers.*'lr'"),
+        (failing_in_rounds, "declined: .*outside flower-raco's handlers.*'lr'"),
     ],
 )
 def test_a_mod_that_cannot_handle_the_messages_stops_the_run_at_once(mod, message):
     with pytest.raises(UserError, match=message):
-        start(grid_of(add_to=ClientApp(mods=[mod])))
+        start(grid_of(add_to=ClientApp(mods=[mod])), quick_job(federation={"min_sites": 2}))
 
 
 def test_a_node_without_the_handlers_is_passed_over_if_the_named_sites_are_there(paths):
@@ -238,6 +249,7 @@ def test_a_node_without_the_handlers_is_passed_over_if_the_named_sites_are_there
         return Message(missing, reply_to=message) if index == 3 else deliver(message)
 
     grid = DeployedGrid({**paths, "stranger": None}, stranger_at_3)
+    grid.run.fab_hash = "0" * 64
     assert start(grid, sites=list(paths)).report["site_names"] == list(paths)
 
 
