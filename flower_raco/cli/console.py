@@ -92,6 +92,19 @@ def progress_bar(title: str) -> Iterator[Bar]:
 
 
 @contextmanager
+def _keeping_interrupts() -> Iterator[None]:
+    """Undo pydantic's wrapping of a Ctrl-C that comes while it writes JSON."""
+    from pydantic_core import PydanticSerializationError
+
+    try:
+        yield
+    except PydanticSerializationError as error:
+        if "KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
+
+
+@contextmanager
 def advising_to_resume(out: Path, stop: type[BaseException]) -> Iterator[None]:
     """Tell the user about `--resume` if the `with` block fails and leaves a checkpoint.
 
@@ -103,7 +116,8 @@ def advising_to_resume(out: Path, stop: type[BaseException]) -> Iterator[None]:
     from flower_raco.run.folder import RunFolder
 
     try:
-        yield
+        with _keeping_interrupts():
+            yield
     except BaseException as error:
         advice = "Repeat the command with --resume to continue at no extra privacy cost."
         if RunFolder(out).checkpoint.exists():

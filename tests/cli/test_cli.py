@@ -13,10 +13,11 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+from pydantic import BaseModel, Field
 
 import flower_raco
 from flower_raco import Job, Run, fit
-from flower_raco.cli.console import progress_bar
+from flower_raco.cli.console import advising_to_resume, progress_bar
 from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.site.site import Site
 from flower_raco.run.folder import FILES, RunFolder
@@ -327,6 +328,17 @@ def test_the_public_names_are_those_of_the_first_release_and_eight_more():
     frontier load_adult rate server_app simulation_apps tune"""
     later = "Costs RunResult adapt describe dp_events export_onnx synthesize validate"
     assert set(flower_raco.__all__) == {*first.split(), *later.split()}
+
+
+def test_ctrl_c_while_pydantic_writes_json_stays_an_interrupt(tmp_path):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    class Header(BaseModel):
+        left: int = Field(0, exclude_if=interrupt)
+
+    with pytest.raises(KeyboardInterrupt), advising_to_resume(tmp_path, KeyboardInterrupt):
+        Header().model_dump_json()
 
 
 def test_ctrl_c_while_the_bar_starts_stays_an_interrupt(monkeypatch):

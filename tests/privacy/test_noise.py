@@ -142,10 +142,9 @@ def test_replies_carry_nothing_but_the_planned_parts(tmp_path):
     plan = make_plan(trained, 2)
     for site in (0, 1):
         contents = [reply.content for at, _, reply in grid.traffic if at == site]
-        assert all(
-            list(c) == ["flower-raco"] and set(c["flower-raco"]) == {"header", "body"}
-            for c in contents
-        )
+        assert all(list(each) == ["flower-raco"] for each in contents)
+        keys = [set(each["flower-raco"]) for each in contents]
+        assert keys == [{"header", "body"}, *[{"body"}] * plan.rounds]
         enrolment, *rounds = map(Envelope.from_content, contents)
         terms = json.loads(enrolment.body)
         of_peers = {"pins", "needs_pins", "most_exposed"}
