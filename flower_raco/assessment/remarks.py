@@ -49,7 +49,10 @@ def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: in
         Fields of `ConstraintResult`: `scope`, and where they apply, `left_out` and
         `figure_with_left_out`.
     """
-    unit = "people, each once however many rows they have," if schema.person else "rows"
+    unit = "rows"
+    if schema.person:
+        counted = "sites" if schema.person == SITE else "people"
+        unit = f"{counted}, each once however many rows they have,"
     unit += f" by their weight in “{schema.weight.column}”," if schema.weight else ""
     segments = phrase_for([name for name in estimate.constraint.scope.within if name != SITE])
     scope = f"counting {unit} {_describe_classes(estimate)}{segments}"

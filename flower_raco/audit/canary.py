@@ -13,7 +13,7 @@ from flower_raco.core.records.records import Records
 from flower_raco.core.site.summation import split_of
 from flower_raco.core.spec.parsing import example_cells
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.spec.strata import START
+from flower_raco.core.spec.strata import SITE, START
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.inspection.embedding import OwnerEmbedder
 
@@ -46,9 +46,11 @@ def canaries(schema: Schema, people: int) -> Records:
         cells[spec.column] = spec.synthetic(np.random.default_rng(1), 1)[0]
     rows_each = _ROWS_OF_A_PERSON if schema.person else 1
     table = pd.DataFrame([cells] * (people * rows_each), dtype=object)
-    if schema.person:
-        table[schema.person] = np.arange(len(table)) // rows_each
+    if schema.person_column:
+        table[schema.person_column] = np.arange(len(table)) // rows_each
     records = ParsedTable(table, schema, OwnerEmbedder(cache=None)).records()
+    if schema.person == SITE:  # The audit needs a crowd, so one site holds many such tables.
+        records = records.in_runs_of(rows_each)
     return records.with_codes(START, np.zeros(len(table), np.int64))
 
 

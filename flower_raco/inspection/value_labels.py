@@ -96,7 +96,9 @@ def _entries(schema: Schema) -> Iterator[tuple[str, Column]]:
         yield schema.label, NumberColumn(min=0, max=1, unit=schema.unit)
     else:
         yield schema.label, CategoryColumn(categories=schema.classes)
-    for name in filter(None, [schema.person, schema.weight.column if schema.weight else None]):
+    for name in filter(
+        None, [schema.person_column, schema.weight.column if schema.weight else None]
+    ):
         yield name, NumberColumn(min=0, max=1)
     for name, entry in schema.columns.items():
         if not isinstance(entry, PretrainedColumn):

@@ -84,6 +84,8 @@ class Brief:
         count = f"About {report.records:,}" if report.records else "The"
         sites = f"{report.sites} sites" if report.sites > 1 else "one site"
         text = f"{count} {report.units} at {sites}: {listing(report.site_names, 10)}."
+        if report.protects_sites:
+            text = f"The tables of {sites}, each counted once: {listing(report.site_names, 10)}."
         if report.weight:
             text += f" {weighting_note(report.weight, report.weights)}"
         if report.set_aside:
@@ -140,6 +142,8 @@ class Brief:
         if not report.private or report.epsilon is None:
             return "Nothing limits what this model or this report may reveal about anyone."
         secret = "whether one person's records were" if report.person else "whether one record was"
+        if report.protects_sites:
+            secret = "whether any of one site's records were"
         if report.neighbours == "replace":
             secret = "which of two possible records was"
         seen = "the model and this report" if report.trust == "trusted" else "every message sent"

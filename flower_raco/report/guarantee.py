@@ -11,7 +11,7 @@ from flower_raco.core.base.settings import FORMAT_VERSION
 from flower_raco.core.privacy.accounting import MIN_NOISE_MULTIPLIER
 from flower_raco.core.privacy.mechanisms import MAX_NOISE_MULTIPLIER
 from flower_raco.core.privacy.plan import MAX_ROUNDS, MAX_SITES, Plan, Release, Trust
-from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.schema import SITE, Schema
 from flower_raco.core.spec.weight import Weight
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.job import DescribeRun
@@ -26,6 +26,12 @@ DRAFTED = (
     "job."
 )
 """What a guarantee assumes while the job is marked as drafted (its schema was read from data)."""
+_SITE_AS_UNIT = (
+    "The unit of privacy is the site: its whole table is protected against an empty one, and each "
+    "site counts the same however many rows it has. That a site takes part, its column names and "
+    "its max_rows are public. A person is covered as part of one site's table, so changing some of "
+    "a table's rows counts as two steps: emptying it, and filling it again."
+)
 _NEIGHBOURS = {"add_or_remove": "adding or removing", "replace": "replacing"}
 _MAX_NAMED = 6
 """The most earlier runs and data descriptions that a sentence names. report.json lists them all."""
@@ -167,13 +173,22 @@ class Guarantee(ReportModel):
         return "the model, the history and this report"
 
     @property
+    def protects_sites(self) -> bool:
+        """Whether the unit of privacy is a site's whole table."""
+        return self.person == SITE
+
+    @property
     def unit(self) -> str:
-        """The unit of privacy: "person" or "record"."""
+        """The unit of privacy: "person", "record" or "site's whole table"."""
+        if self.protects_sites:
+            return "site's whole table"
         return "person" if self.person else "record"
 
     @property
     def units(self) -> str:
         """The plural of `unit`."""
+        if self.protects_sites:
+            return "sites with rows"
         return "people" if self.person else "records"
 
     @property
@@ -363,7 +378,13 @@ class Guarantee(ReportModel):
         """Paragraphs on what epsilon assumes, what it is made of, and what it omits."""
         conditions = () if self.epsilon is None else self.conditions
         assumed = [f"This conditional epsilon assumes: {each}" for each in conditions]
-        notes = self.supernode_note, self.delta_note, self.breakdown, weights_caveat(self.weight)
+        notes = (
+            _SITE_AS_UNIT * self.protects_sites,
+            self.supernode_note,
+            self.delta_note,
+            self.breakdown,
+            weights_caveat(self.weight),
+        )
         simulated = [self.simulated_split.note] if self.simulated_split else []
         return [*simulated, *assumed, *filter(None, notes)]
 
@@ -382,6 +403,8 @@ class Guarantee(ReportModel):
     @property
     def neighbours_phrase(self) -> str:
         """How two neighbouring data sets differ, in words."""
+        if self.protects_sites:
+            return "emptying one site's table"
         return f"{_NEIGHBOURS[self.neighbours]} one {self.unit} at one site"
 
     @property
@@ -453,8 +476,9 @@ class Guarantee(ReportModel):
         if not self.set_aside:
             return ""
         names = listing(repr(each.name) for each in self.releases if each.set_aside)
+        whom = "its whole table" if self.protects_sites else f"each {self.unit}"
         text = (
-            f"Each site puts each {self.unit} in the evaluation split with probability "
+            f"Each site puts {whom} in the evaluation split with probability "
             f"{100 * self.set_aside:g}%. The random choice is secret and lasts for the whole run, "
             f"and the model is evaluated on that split. The releases on it are: {names}. Every "
             "other release on the training table reads only the rest, the training split. No "

@@ -55,7 +55,8 @@ def read_labelled(source: Source, job: Job, images: Folder = None, device: str =
     records = read_source(source, job.data, job.data.names, embedder).records()
     if not len(records):
         raise UserError(f"{source_name(source)} has no rows")
-    return records
+    # One table is one site, over which alone no rate would have an interval.
+    return records.in_runs_of(1) if job.data.person == SITE else records
 
 
 def measure(

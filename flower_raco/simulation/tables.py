@@ -21,7 +21,7 @@ from flower_raco.core.records.workbooks import SUFFIXES
 from flower_raco.core.site.snapshots import LoadTable
 from flower_raco.core.site.summation import TableKind
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.spec.strata import START
+from flower_raco.core.spec.strata import SITE, START
 from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.inspection.repeats import (
     find_identical_tables,
@@ -275,7 +275,11 @@ class OwnerTables:
         self._warn_of_empty(sources, records, use)
         if self.split is None:
             return records
-        return self.split.deal(records[0], usable[0], use, simulator.dealing_stream)
+        if self.job.data.person != SITE:
+            return self.split.deal(records[0], usable[0], use, simulator.dealing_stream)
+        # The unit of privacy is each site's table, so the rows are dealt first and joined after.
+        dealt = self.split.deal(records[0].in_runs_of(1), usable[0], use, simulator.dealing_stream)
+        return [own.in_runs_of(len(own)) for own in dealt]
 
     def _records(self, sources: Sequence[Source | None]) -> tuple[list[Records], list[Mask]]:
         """Return the records of each table, and which of the table's rows they are.
@@ -293,7 +297,7 @@ class OwnerTables:
                 own = own.with_codes(START, self.predict_with_start(own.inputs))
             records.append(own)
             usable.append(parsed.usable)
-            if schema.person and len(sources) > 1 and index not in repeats:
+            if schema.person_column and len(sources) > 1 and index not in repeats:
                 here = set(parsed.people) - {None}
                 if shared := here & people:
                     warn_of_data(

@@ -123,7 +123,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "started from", earlier.run or earlier.training[:12]
     yield "sites", f"{report.sites}, trust {report.trust}" if report.sites > 1 else "1"
     if report.records is not None:
-        yield "records", f"{report.records:,}" + (" people" if report.person else "")
+        yield "records", f"{report.records:,}" + (f" {report.units}" if report.person else "")
     if report.weight:
         yield "weighted by", f"{report.weight.column}, up to {report.weight.max:g}"
     if report.cost_matrix:

@@ -10,7 +10,8 @@ from typing import Literal
 from rich.console import Group, RenderableType
 
 from flower_raco.assessment.results import ReportModel, percentage
-from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.privacy.plan import MAX_SITES, Plan
+from flower_raco.core.spec.schema import SITE
 from flower_raco.job import capacity
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
@@ -92,6 +93,8 @@ def forecast(job: Job, sites: int, rows: int | None, positives: float | None = N
     Raises:
         UserError: If the job cannot be planned, or `positives` is not a possible share.
     """
+    if job.data.person == SITE:  # Each site then counts as one row does otherwise.
+        rows = sites if sites > 1 else None
     rarest = capacity.rarest_share(job.data, positives)
     fields = {"rows": rows, "positives": positives, **anchor_fields(job)}
     fields |= job.model_dump(include={"descriptions"})
@@ -157,10 +160,9 @@ def _learning_text(job: Job, needed: int, positives: float | None) -> str | None
     """Say how many rows learning needs, and what that estimate assumes."""
     if needed * capacity.rarest_share(job.data, positives) < _MIN_RECORDS:
         return None
-    unit = "people" if job.data.person else "rows"
     text = (
-        f"It takes roughly {needed:,} {unit} to learn half of what a model without privacy would, "
-        f"and {capacity.AMPLE * needed:,} to learn most of it."
+        f"It takes roughly {needed:,} {_counted(job)} to learn half of what a model without "
+        f"privacy would, and {capacity.AMPLE * needed:,} to learn most of it."
     )
     if positives:
         whose = "positive" if len(job.data.classes) == 2 else "in the rarest class"
@@ -185,15 +187,25 @@ def _too_few_rows_warning(job: Job, plan: Plan, rows: int, needed: int) -> str:
         remedies.append("training without constraints")
     if plan.trust == "local" and plan.sites > 2:
         remedies.append('privacy.trust = "secure"')
-    unit = "people" if job.data.person else "rows"
+    given = "sites" if job.data.person == SITE else "rows"
     return (
-        f"{rows:,} rows are too few to learn from at this budget, which needs roughly {needed:,} "
-        f"{unit}. Besides more rows, these help: {'; '.join(remedies)}."
+        f"{rows:,} {given} are too few to learn from at this budget, which needs roughly "
+        f"{needed:,} {_counted(job)}. Besides more {given}, these help: {'; '.join(remedies)}."
     )
+
+
+def _counted(job: Job) -> str:
+    """Return the word for what the job's noise is spread over."""
+    return {None: "rows", SITE: "sites"}.get(job.data.person, "people")
 
 
 def _warnings(job: Job, plan: Plan, rows: int | None) -> Iterator[str]:
     """Yield warnings about weights, overfitting, and an additive model that is unlikely to help."""
+    if job.data.person == SITE:
+        yield (
+            "Each site counts once, so every number of rows or records here is a number of sites. "
+            f"A run can have at most {MAX_SITES:,}."
+        )
     if weight := job.data.weight:
         yield (
             f"The numbers of rows and records above are for a weight of {weight.max:g}, the max. "
@@ -201,7 +213,9 @@ def _warnings(job: Job, plan: Plan, rows: int | None) -> Iterator[str]:
         )
     is_on_population = any(constraint.on == "population" for constraint in job.constraints)
     if is_on_population and not rows and not plan.set_aside:
-        yield "The needed group sizes ignore overfitting, which matters with few rows; give --rows."
+        few = "sites" if job.data.person == SITE else "rows"
+        advice = f"which matters with few {few}; give --{few}"
+        yield f"The needed group sizes ignore overfitting, {advice}."
     if not job.data.curves:
         return
     needed = capacity.rows_for_additive_model(job, plan.sites)

@@ -91,8 +91,8 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
         yield from ((name, "a model's scores", "probabilities") for name in external.scores)
         if external.predictions is not None:
             yield external.predictions, "a model's predictions", "the label's classes"
-    if schema.person:
-        yield schema.person, "person", "identifies a person, and never leaves the site"
+    if schema.person_column:
+        yield schema.person_column, "person", "identifies a person, and never leaves the site"
     if weight := schema.weight:
         yield (
             weight.column,

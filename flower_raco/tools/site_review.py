@@ -190,7 +190,7 @@ class Review:
                 level, f"{path.name}: {finding.told('in the site file')}", depends_on_rows=True
             )
         records = self.pending.records[kind] if to_serve else parsed.records()
-        people = f" of {records.headcount:,} people" if schema.person else ""
+        people = f" of {records.headcount:,} people" if schema.person_column else ""
         text = f"{path.name}: {len(records):,} usable rows{people}"
         if len(records):
             yield Remark("ok", text)

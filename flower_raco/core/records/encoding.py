@@ -23,7 +23,7 @@ from flower_raco.core.spec import parsing, units
 from flower_raco.core.spec.columns import ListColumn, NumberColumn, PretrainedColumn
 from flower_raco.core.spec.inputs import Input, Inputs
 from flower_raco.core.spec.parsing import NumberFormat
-from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.schema import SITE, Schema
 from flower_raco.core.spec.values import Value
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
@@ -140,6 +140,8 @@ class ParsedTable:
         """Each row's person id, or None if it is missing. Without `person`, the row's index."""
         if self.schema.person is None:
             return np.arange(len(self.table))
+        if self.schema.person == SITE:
+            return np.full(len(self.table), SITE, object)
         return parse_cells(
             self.table[self.schema.person], parsing.person, self.schema.number_format
         )

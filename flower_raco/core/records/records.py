@@ -96,6 +96,14 @@ class Records:
             self.inputs[rows], self.labels[rows], codes, people, targets, scaled_weights=scaled
         )
 
+    def in_runs_of(self, rows: int) -> Self:
+        """Return the same rows, with each run of consecutive ones as one person's.
+
+        Args:
+            rows: The length of a run. With 1, each row is a separate person.
+        """
+        return replace(self, people=np.arange(len(self)) // max(rows, 1))
+
     def with_codes(self, column: str, codes: Ints) -> Self:
         """Return the same records with one more column that can define groups.
 

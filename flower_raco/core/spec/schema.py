@@ -41,6 +41,8 @@ from flower_raco.core.spec.parsing import DecimalMark, NumberFormat, Thousands
 from flower_raco.core.spec.values import Banding, Bands, MergedCategories, Values
 from flower_raco.core.spec.weight import Weight
 
+SITE = "@site"
+"""The built-in column that holds each record's site. It can define groups, or be the `person`."""
 MAX_FEATURES = 50_000
 """The most features in an encoded row."""
 MAX_COLUMNS = 2 * MAX_FEATURES
@@ -114,7 +116,10 @@ class Schema(Settings):
     input: OneOrSeveral | None = optional()
     """The arrays that a network takes instead of features from `columns`."""
     person: Name | None = None
-    """The column of people's ids. Rows that share an id are protected together."""
+    """The column of people's ids. Rows that share an id are protected together.
+
+    With `SITE`, all of a site's rows are one person's, so its whole table is protected.
+    """
     weight: Weight | None = optional()
     """The column that says how much each row counts in the loss and in every rate."""
     rows: Annotated[Count, Field(le=10**9)] | None = None
@@ -261,6 +266,11 @@ class Schema(Settings):
         return NumberFormat.of(self.decimal, self.thousands)
 
     @property
+    def person_column(self) -> str | None:
+        """The table column that holds people's ids, if there is one."""
+        return None if self.person == SITE else self.person
+
+    @property
     def sources(self) -> dict[str, str]:
         """The table column that each entry of `columns` reads."""
         return {name: column.reads(name) for name, column in self.columns.items()}
@@ -269,7 +279,8 @@ class Schema(Settings):
     def names(self) -> list[str]:
         """The names of all the table columns that a run reads, with any label first."""
         arrays = self.inputs.columns if self.inputs else []
-        others = filter(None, [self.person, self.weight.column if self.weight else None, *arrays])
+        weight = self.weight.column if self.weight else None
+        others = filter(None, [self.person_column, weight, *arrays])
         label = [self.label] if self.labelled else []
         outputs = self.external.columns if self.external else []
         return list(dict.fromkeys([*label, *self.sources.values(), *others, *outputs]))

@@ -18,11 +18,10 @@ import numpy as np
 
 from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.base.errors import suggestion
+from flower_raco.core.spec.schema import SITE as SITE
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Value
 
-SITE = "@site"
-"""The built-in group column that holds each record's site."""
 START = "@start"
 """The built-in group column that holds the warm-start model's prediction for each record."""
 NO_EARLIER_MODEL = (

@@ -95,8 +95,10 @@ class Synthesize(Query):
         labels, columns = mixture.draw(rows, np.random.default_rng(0))
         cells = dict(zip(schema.sources.values(), columns, strict=True))
         cells.setdefault(schema.label, np.array(example_cells(schema.classes), object)[labels])
-        if schema.person:
-            cells[schema.person] = np.char.add("synthetic-", np.arange(1, rows + 1).astype(str))
+        if schema.person_column:
+            cells[schema.person_column] = np.char.add(
+                "synthetic-", np.arange(1, rows + 1).astype(str)
+            )
         return pd.DataFrame(cells).convert_dtypes(), mixture.misfit
 
     def _warnings(self, table: pd.DataFrame) -> Iterator[str]:
