@@ -191,8 +191,12 @@ An infinite budget gives stages without noise.
 """
 
 
-def _counted(stages: Sequence[Stage]) -> accounting.Counted:
-    """Return each release of the stages, with the number of times that it is made."""
+def counted(stages: Sequence[Stage]) -> accounting.Counted:
+    """Return each release of the stages, with the number of times that it is made.
+
+    Args:
+        stages: Some stages of a plan.
+    """
     return tuple((release, stage.count) for stage in stages for release in stage.releases)
 
 
@@ -234,13 +238,13 @@ def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage,
 
     budget = accounting.gaussian_allowance(epsilon, delta) * (1 - 1e-9)
     # Unsampled Gaussians add up exactly, so one trial shows how much of the budget the stages use.
-    spent = accounting.mu_squared(_counted(stages_with(budget)))
+    spent = accounting.mu_squared(counted(stages_with(budget)))
     if spent:
         budget *= budget / spent
     best, enough, too_much = None, _Trial(0.0, 0.0), _Trial(math.inf, math.inf)
     for attempt in range(25):
         stages = tuple(stages_with(budget))
-        cost = accounting.epsilon_of(_counted(stages), delta)
+        cost = accounting.epsilon_of(counted(stages), delta)
         if cost <= epsilon:
             best, enough = stages, _Trial(budget, cost)
             if cost >= 0.998 * epsilon:

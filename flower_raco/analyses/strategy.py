@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 
 from flower_raco.analyses.evaluation_counts import EvaluationResult
 from flower_raco.analyses.evaluation_results import TrainingInfluence, assess_results
+from flower_raco.analyses.purification import pure_run
 from flower_raco.analyses.result import RunResult, array_record, step_metrics
 from flower_raco.analyses.training import Training
 from flower_raco.analysis import Analysis
@@ -27,13 +28,17 @@ from flower_raco.core.base.errors import PrivacyWarning, UserError
 from flower_raco.core.gradients.decisions import decides_by_costs
 from flower_raco.core.models.choice import MakeModel
 from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import LARGEST
 from flower_raco.job.costs import Costs
 from flower_raco.job.job import Job, JobSource, Privacy, as_job
+from flower_raco.job.purity import Purity
 from flower_raco.options import OnRound, Progress
 from flower_raco.report.build import build_report
 from flower_raco.report.explanation import explanation_fields, flat_columns_warning
+from flower_raco.report.pure import PureTerms
+from flower_raco.report.simulated_split import SimulatedSplit
 from flower_raco.run.anchor import anchor_fields, anchor_of
 from flower_raco.run.folder import RunFolder
 from flower_raco.run.warm_start import RunSource, WarmStart, with_indicators
@@ -237,6 +242,8 @@ class PrivateStrategy(Coordinator[RunResult]):
         super()._prepare()
         if self.job.needs_start and not self._start:
             raise UserError("churn needs a `column`, or an earlier run to start from (--from)")
+        if not self.job.privacy.delta and self._start and not self._start.run.typed_report.is_pure:
+            raise UserError("with privacy.delta = 0, start from an earlier run's folder pure/")
         self._initial = self._initial_parameters(self._initial_arrays)
         self._anchor = {} if self._initial_arrays else anchor_fields(self.job)
         if np.abs(self._initial).max() > LARGEST**0.5 and (self._initial_arrays or self._start):
@@ -261,6 +268,8 @@ class PrivateStrategy(Coordinator[RunResult]):
         return self._model.adopt(state, "initial_arrays")
 
     def _analysis(self, schedule: RoundSchedule) -> Analysis:
+        if not self.job.privacy.delta:  # A resumed run's plan may be another version's.
+            Purity.of(self.job).require_enough_noise(tuple(schedule.plan.releases))
         constraints = self.job.inequalities(schedule.sites, label_apart=schedule.plan.label_apart)
         initial, warm_start, costs = self._initial, None, self.job.data.costs
         if self._start:
@@ -270,11 +279,19 @@ class PrivateStrategy(Coordinator[RunResult]):
                 warm_start = warm_start._replace(has_other_bounds=True)
         algorithm = self.algorithm(schedule.plan, constraints, initial)
         algorithm.warm_start = warm_start
-        self._training = Training(schedule, algorithm)
+        self._training = Training(schedule, algorithm, is_rounded=not self.job.privacy.delta)
         return self._training
 
     def _arrays(self) -> ArrayRecord:
         return array_record(self._model.state(self._training.algorithm.model))
+
+    def _note_split(self, split: SimulatedSplit | None) -> None:
+        if split and split.conditions and not self.job.privacy.delta:
+            raise UserError(
+                "with privacy.delta = 0, the sites must be public, and a split by a column reads "
+                "them from the rows; give each site a table of its own"
+            )
+        super()._note_split(split)
 
     def _round_metrics(self, round_number: int) -> MetricRecord | None:
         algorithm = self._training.algorithm
@@ -294,8 +311,12 @@ class PrivateStrategy(Coordinator[RunResult]):
         # By the time of resuming, the anchor's folder may hold another run, with another cost.
         if algorithm.starts_from_anchor(self._initial):
             fields |= self._anchor
-        run = self._run_of(self.job, algorithm.model, history, **fields)
+        if not self.job.privacy.delta:
+            fields["pure"] = PureTerms.of(Purity.of(self.job))
+        run = self._run_of(self.job, self._training.finished_model, history, **fields)
         run._earlier = self._model.state(self._initial) if self.job.needs_start else None
+        if not self.job.privacy.delta:
+            run.pure = pure_run(run, Randomness.for_use(self._seed, "mixing"))
         return run
 
     def _explained(self, known: Arrays) -> Json:

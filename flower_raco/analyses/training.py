@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from flower_raco.analyses.evaluation import Evaluation, is_final_evaluation
+from flower_raco.analyses.purification import rounded
 from flower_raco.analysis import Analysis, Stateful, Sums, saved
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.core.base.arrays import Arrays, Floats, Mask
@@ -12,6 +13,7 @@ from flower_raco.core.privacy.plan import Release, Role
 from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm
+from flower_raco.strategies.descent.typical_row import typical_row
 
 _PRIOR_VARIANCE = 1e30
 """The prior variance of a group's size. It is so large that the first measurement decides."""
@@ -80,6 +82,7 @@ class Training(Analysis):
     Args:
         schedule: The run's round schedule.
         algorithm: The strategy's algorithm, before its first round.
+        is_rounded: Whether the finished model is rounded, as it is for a job with `delta = 0`.
 
     Attributes:
         size_estimates: The strata's sizes at the remaining sites.
@@ -89,14 +92,31 @@ class Training(Analysis):
     algorithm: Algorithm = saved("algorithm")
     size_estimates: SizeEstimates = saved("census")
 
-    def __init__(self, schedule: RoundSchedule, algorithm: Algorithm) -> None:
+    def __init__(
+        self, schedule: RoundSchedule, algorithm: Algorithm, is_rounded: bool = False
+    ) -> None:
         self.plan, self._schedule, self.algorithm = schedule.plan, schedule, algorithm
         self.size_estimates = SizeEstimates(self.plan.strata_of(schedule.sites))
         self.evaluation = Evaluation(schedule, algorithm, pass_on=algorithm.update)
+        self._is_rounded = is_rounded
+
+    @property
+    def finished_model(self) -> Floats:
+        """The parameters that are evaluated and returned, once the steps are over."""
+        if not self._is_rounded:
+            return self.algorithm.model
+        return rounded(self.plan.data, self.algorithm.model, self.mean_row())
+
+    def mean_row(self) -> Floats | None:
+        """Return the mean of each feature over the training rows, if the released sums show it."""
+        known, measured = self.algorithm.explanation(), self.evaluation.feature_means()
+        if "means" in known or not measured:
+            return known.get("means")
+        return typical_row(self.plan.data, *measured).mean(self.plan.data)
 
     def broadcast(self, release: Release) -> Broadcast:
         if is_final_evaluation(release):
-            return self.evaluation.broadcast(release)
+            return self.evaluation.with_score_edges(Broadcast(self.finished_model), release)
         return self.evaluation.with_score_edges(self.algorithm.broadcast(release), release)
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:

@@ -209,9 +209,13 @@ class Coordinator(Strategy, Generic[Found]):
     def _read_notes(self, shared: SharedFolder) -> None:
         """Log what the sites of a Flower simulation found in the tables, and note their split."""
         notes = shared.notes
-        self.split = notes.split or self.split
+        self._note_split(notes.split or self.split)
         for warning in notes.warnings:
             log.warning("%s", warning)
+
+    def _note_split(self, split: SimulatedSplit | None) -> None:
+        """Keep how one table was split over simulated sites. A subclass may refuse the split."""
+        self.split = split
 
     def _run_rounds(
         self,

@@ -29,6 +29,7 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import (
     FORMAT_VERSION,
     Count,
+    Number,
     Positive,
     Settings,
     optional,
@@ -38,7 +39,7 @@ from flower_raco.core.base.settings import (
     require_format,
 )
 from flower_raco.core.models.choice import MakeModel, ModelChoice
-from flower_raco.core.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
+from flower_raco.core.privacy.plan import MAX_EPSILON, MAX_SITES, MIN_DELTA, Delta, SiteName, Trust
 from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.spec.columns import ImageColumn, NumberColumn, TextColumn
 from flower_raco.core.spec.schema import MAX_FEATURES, Schema
@@ -98,7 +99,8 @@ class Privacy(Settings):
         epsilon: The privacy budget of the whole run, from 0.001 to 1,000. Smaller is more private.
             `math.inf` turns the noise off, for a baseline without privacy.
         delta: The probability with which the guarantee may fail. A run needs at most 0.001. Choose
-            a value well below 1 / the number of records.
+            a value well below 1 / the number of records. With 0, the training of a linear or
+            additive model takes far more noise, and also gives a model with a pure guarantee.
         trust: Who adds the noise. With `"secure"` (default) the sites share the noise and mask
             their replies, with `"local"` each site adds all of it, and with `"trusted"` the
             coordinator adds it.
@@ -112,7 +114,7 @@ class Privacy(Settings):
     """
 
     epsilon: Annotated[float, Field(strict=True)]
-    delta: Delta
+    delta: Annotated[Number, Field(ge=0, lt=1)]
     trust: Trust = "secure"
     colluders: Annotated[int, Field(strict=True, ge=0)] = 1
 
@@ -126,6 +128,13 @@ class Privacy(Settings):
         if not (1e-3 <= epsilon <= MAX_EPSILON / 10 or epsilon == math.inf):
             raise ValueError(f"must be from 0.001 to {MAX_EPSILON // 10}, or inf for no noise")
         return epsilon
+
+    @field_validator("delta")
+    @classmethod
+    def _check_delta(cls, delta: float) -> float:
+        if 0 < delta < MIN_DELTA:
+            raise ValueError(f"must be at least {MIN_DELTA:g}, or 0 for a pure guarantee")
+        return delta
 
 
 class Federation(Settings):
@@ -340,6 +349,8 @@ class Job(Settings):
         if self.strategy.name == "qop" and self.constraints:
             alternative = ', or use strategy.name = "raco"' if self.data.classes else ""
             raise ValueError(f"qop takes no rate constraints; remove them{alternative}")
+        if self.strategy.name == "qop" and not self.privacy.delta:
+            raise ValueError("qop, and so any regression, needs a privacy.delta above 0")
         if self.strategy.name == "qop" and self.federation.held_out:
             raise ValueError("qop evaluates on a random split, not on test files; remove held_out")
         if self.strategy.name == "qop" and self.federation.by_site:

@@ -23,17 +23,26 @@ from functools import partial
 
 import numpy as np
 
-from flower_raco.budget import Stages, calibrate, release, shares_of, with_shares
+from flower_raco.budget import Stages, calibrate, counted, release, shares_of, with_shares
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy import accounting, noise
-from flower_raco.core.privacy.plan import MAX_SITES, Plan, Release, Role, Stage, placeholder_names
+from flower_raco.core.privacy.plan import (
+    MAX_SITES,
+    MIN_DELTA,
+    Plan,
+    Release,
+    Role,
+    Stage,
+    placeholder_names,
+)
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.core.statistics.base import Dimensions
 from flower_raco.core.statistics.training import MAX_SLOPES, Slopes
 from flower_raco.job.costs import require_trainable
 from flower_raco.job.job import Job
+from flower_raco.job.purity import Purity
 from flower_raco.job.weight_sums import with_weight_sums
 from flower_raco.strategies.descent.settings import DescentSettings
 from flower_raco.strategies.qop import lifted
@@ -161,7 +170,9 @@ def hypothetical_plan(
         "data": job.data,
         "crossings": job.crossings,
         "stages": stages,
-        **job.privacy.model_dump(include={"delta", "trust", "colluders"}),
+        **job.privacy.model_dump(include={"trust", "colluders"}),
+        # With a delta of 0, the sums have a far smaller delta than this, but not none.
+        "delta": job.privacy.delta or MIN_DELTA,
         "epsilon": None if math.isinf(job.privacy.epsilon) else job.privacy.epsilon,
         "sites": count,
         "invited": invited,
@@ -199,6 +210,12 @@ def _stages(
             "the published variant of qop runs only in one process, on one table, with `train` or "
             "`fit`, and cannot be charged to a ledger of privacy spending; use the default variant"
         )
+    if custom and not privacy.delta:
+        raise UserError(
+            "only the training of one model can have privacy.delta = 0; for a frontier, a search, "
+            "a validation or a query, set a delta above 0"
+        )
+    purity = None if privacy.delta else Purity.of(job)
     divide = custom or partial(_training_stages, job, losses)
     trains = any(stage.role is Role.STEP for stage in divide(math.inf))
     if trains:
@@ -215,8 +232,19 @@ def _stages(
         stages = [with_weight_sums(stage, job.data, trains) for stage in stages]
         return [_without_unusable_sums(stage, dimensions) for stage in stages]
 
+    if purity:
+        return _calibrated_for(purity, completed)
     stages = calibrate(completed, privacy.epsilon, privacy.delta)
     return _with_split_evaluation(job, stages, losses, dimensions.strata) if has_split else stages
+
+
+def _calibrated_for(purity: Purity, stages_with: Stages) -> Sequence[Stage]:
+    """Return the stages with the noise that a delta of 0 needs."""
+    allowed = purity.mu_squared * (1 - 1e-6)  # The margin is for the rounding of the next step.
+    purity.require_accountable(counted(stages_with(allowed)))
+    stages = calibrate(stages_with, accounting.gaussian_epsilon(allowed, MIN_DELTA), MIN_DELTA)
+    purity.require_enough_noise(counted(stages))
+    return stages
 
 
 def _training_stages(job: Job, losses: int, budget: float) -> list[Stage]:

@@ -147,6 +147,7 @@ class Brief:
         if report.neighbours == "replace":
             secret = "which of two possible records was"
         seen = "the model and this report" if report.trust == "trusted" else "every message sent"
+        seen = "this folder" if report.is_pure else seen
         times = _best_guess(report.stated.epsilon, report.stated.delta)
         if report.counted:
             seen += " and what was released by the runs and data descriptions behind this model"

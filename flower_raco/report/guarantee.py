@@ -16,6 +16,7 @@ from flower_raco.core.spec.weight import Weight
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.job import DescribeRun
 from flower_raco.report.costs import AtSmallDelta, Cost, EarlierRun, Expense, Spent, count_by_kind
+from flower_raco.report.pure import PureTerms
 from flower_raco.report.simulated_split import SimulatedSplit
 from flower_raco.report.weights import weights_caveat
 from flower_raco.strategies.qop.published import ConditionalPlan
@@ -125,6 +126,8 @@ class Guarantee(ReportModel):
     """A copy of `total` that `completed` stores for other programs. This package never reads it."""
     at_small_delta: AtSmallDelta | None = None
     """The guarantee at a smaller delta, if delta is too large for the number of people."""
+    pure: PureTerms | None = None
+    """For a job with `delta = 0`, the terms of its folder `pure/`."""
     neighbours: Literal["add_or_remove", "replace"]
     """How neighbouring data sets differ: one record or person is added or removed, or replaced."""
     conditional: bool = False
@@ -170,7 +173,16 @@ class Guarantee(ReportModel):
     @property
     def covered(self) -> str:
         """The outputs that the guarantee covers, in words."""
-        return "the model, the history and this report"
+        return (
+            "every file of this folder"
+            if self.is_pure
+            else "the model, the history and this report"
+        )
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether this is the guarantee of a run's folder `pure/`, with a delta of zero."""
+        return self.pure is not None and not self.delta
 
     @property
     def protects_sites(self) -> bool:
@@ -325,6 +337,10 @@ class Guarantee(ReportModel):
         """
         return self._serving_sites_share_noise and len(self.supernodes) > self.colluders
 
+    def with_total(self) -> Self:
+        """Return a copy with `stored_total` filled in."""
+        return self.model_copy(update={"stored_total": self.total})
+
     def completed(self) -> Self:
         """Return a copy with `stored_total` filled in, and any further `conditions` added.
 
@@ -332,7 +348,7 @@ class Guarantee(ReportModel):
         because more sites ran on stock SuperNodes (whose keys the coordinator can read) than may
         collude.
         """
-        update: Json = {"stored_total": self.total}
+        update: Json = {}
         inherited = [each for run in self.earlier_runs.values() for each in run.conditions]
         columns = (each.split_by for each in self.descriptions if each.split_by)
         splits = [self.simulated_split, *(SimulatedSplit(column=c, alpha=None) for c in columns)]
@@ -345,7 +361,7 @@ class Guarantee(ReportModel):
             )
         if inherited and self.epsilon is not None:
             update |= {"conditional": True, "conditions": [*self.conditions, *inherited]}
-        return self.model_copy(update=update)
+        return self.with_total().model_copy(update=update)
 
     # The remaining properties put the guarantee into words.
 
@@ -386,7 +402,15 @@ class Guarantee(ReportModel):
             weights_caveat(self.weight),
         )
         simulated = [self.simulated_split.note] if self.simulated_split else []
-        return [*simulated, *assumed, *filter(None, notes)]
+        return [*simulated, *self._pure_notes, *assumed, *filter(None, notes)]
+
+    @property
+    def _pure_notes(self) -> list[str]:
+        """A paragraph on what has a delta of zero, if the job asked for that."""
+        if not (self.pure and self.private and self.epsilon):
+            return []
+        is_trusted = self.trust == "trusted"
+        return [self.pure.note(self.epsilon, is_pure_folder=self.is_pure, is_trusted=is_trusted)]
 
     @property
     def coverage_note(self) -> str:
@@ -396,7 +420,11 @@ class Guarantee(ReportModel):
             return f"It is differential privacy {holds}."
         if not self.private:
             return ""
-        sent = ", and every bit that left a site" if self.trust != "trusted" else ""
+        sent = (
+            ", and every bit that left a site"
+            if self.trust != "trusted" and not self.is_pure
+            else ""
+        )
         whom = " for anyone who is in no uncounted run or description" if self.uncounted else ""
         return f"This is differential privacy{whom}, and it covers {self.covered}{sent}."
 

@@ -32,6 +32,8 @@ def page(job: Job, report: Report, history: pd.DataFrame, parameters: GetParamet
         parameters: Returns the model's parameters. Only called for a model whose columns have
             separate effects to plot, such as a linear or additive model.
     """
+    if report.is_pure:
+        return render("pure.html", report, brief=Brief(job, report))
     schema, plots = job.data, {name: kind(report, history) for name, kind in PLOTS.items()}
     effects = effects_of(job.model.family, schema, parameters) or []
     effects = with_noise(effects, report.effect_noise)

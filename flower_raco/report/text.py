@@ -146,6 +146,8 @@ def heading(report: Report) -> str:
     """
     if report.stopped:
         return STOPPED
+    if report.is_pure:
+        return "The verdicts of the private evaluation. A pure folder holds no figures"
     if report.validated:
         return VALIDATED
     if report.records_set_aside is not None:

@@ -21,6 +21,8 @@ BY_GROUP, DISTANCES = "by_group.csv", "distances.csv"
 _QUERY_FILES = ANSWER, BY_GROUP, DISTANCES, SYNTHETIC, COMPONENTS, COVARIANCE, COVARIANCE_NOISE
 START_MODEL = "start.safetensors"
 """The file of the warm-start model, saved if a churn constraint compares predictions with it."""
+PURE = "pure"
+"""The folder, within the run of a job with `delta = 0`, that has the pure guarantee."""
 FINGERPRINT = ".fingerprint"
 """The suffix of files with a digest of a simulated site's records. No finished run may keep one."""
 
@@ -126,7 +128,7 @@ class RunFolder:
                 f"{self.path} holds a stopped run; resume it at no new cost in privacy, "
                 "or choose another folder"
             )
-        others = START_MODEL, "frontier.csv", "frontier.png", "points", *_QUERY_FILES
+        others = START_MODEL, "frontier.csv", "frontier.png", "points", PURE, *_QUERY_FILES
         for name in () if resume else (*FILES, *others):
             if (self.path / name).exists():
                 raise UserError(f"the run would replace {self.path / name}; choose another folder")

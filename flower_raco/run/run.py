@@ -38,7 +38,7 @@ from flower_raco.report.effects import effects_table
 from flower_raco.report.pair_effects import pair_effects, with_pair_rows
 from flower_raco.report.plots import FrontierPlot, TrainingCurves
 from flower_raco.report.report import Report
-from flower_raco.run.folder import JOB, REPORT, START_MODEL, RunFolder
+from flower_raco.run.folder import JOB, PURE, REPORT, START_MODEL, RunFolder
 from flower_raco.run.reasons import reasons_for, require_reasons
 from flower_raco.run.scoring import measure, read_labelled
 from flower_raco.run.stored import is_abandoned, read_abandoned, read_report
@@ -72,6 +72,8 @@ class Run:
         history: A data frame with one row for each training step.
         points: After a sweep of a constraint's bound (`frontier`), the run for each bound, by the
             bound's label. Otherwise it is empty.
+        pure: If the job has `delta = 0`, the run that may be published with that guarantee: the
+            same model and verdicts, without any figures. Otherwise it is None.
 
     Examples:
         >>> from tempfile import TemporaryDirectory
@@ -98,6 +100,7 @@ class Run:
     ) -> None:
         self.job, self.report, self.history = job, report, history
         self.points: dict[str, Run] = {}
+        self.pure: Run | None = None
         self._name: str | None = None
         """The name of the folder that the run was read from."""
         self._earlier: Arrays | None = None
@@ -221,6 +224,8 @@ class Run:
         schema, calibration = self.job.data, self.typed_report.calibration
         if schema.range and (risk or scores):
             raise UserError("a regression has no classes, and so no risks or scores")
+        if (risk or reasons) and self.typed_report.is_pure:
+            raise UserError("a pure folder has no calibration or mean row, so no risks or reasons")
         if risk and not calibration:
             if self.job.strategy.name == "qop":
                 raise UserError("this run has no calibration, since qop did not evaluate it")
@@ -371,6 +376,8 @@ class Run:
         with RunFolder.claimed(out) as folder:
             for label, point in self.points.items():
                 RunFolder(folder.path / "points" / label).finish(point.files())
+            if self.pure:
+                RunFolder(folder.path / PURE).finish(self.pure.files())
             folder.finish(
                 self.files() | (html.frontier_files(self.typed_report) if self.points else {})
             )
@@ -426,6 +433,8 @@ class Run:
             linear_model(job.data).adopt(state, folder / "model.safetensors")
         run = Run(job, state, report, history)
         run._name, run._earlier, run._job_file = folder.resolve().name, earlier, (job, job_file)
+        if typed.pure and not typed.is_pure and (folder / PURE / REPORT).exists():
+            run.pure = Run.load(folder / PURE)
         if "frontier" in report:
             points = (file.parent for file in sorted(folder.glob(f"points/*/{REPORT}")))
             run.points = {point.name: Run.load(point, model) for point in points}

@@ -15,6 +15,7 @@ from flower_raco.core.spec.schema import SITE
 from flower_raco.job import capacity
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
+from flower_raco.job.purity import Purity
 from flower_raco.report.build import with_small_delta
 from flower_raco.report.guarantee import (
     Guarantee,
@@ -22,6 +23,7 @@ from flower_raco.report.guarantee import (
     conditional_guarantee,
     guarantee_of,
 )
+from flower_raco.report.pure import PureTerms
 from flower_raco.report.text import plain, table
 from flower_raco.run.anchor import anchor_fields, anchor_of
 from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
@@ -105,6 +107,8 @@ def forecast(job: Job, sites: int, rows: int | None, positives: float | None = N
         fields |= {"rows_needed": None, "learning": None}
         return Forecast(**terms.given, **fields, constraints=[], warnings=[]).completed()
     plan = make_plan(job, sites)
+    if not job.privacy.delta:
+        fields["pure"] = PureTerms.of(Purity.of(job))
     needed = capacity.rows_needed(plan, rarest)
     fields |= {"rows_needed": needed, "learning": _learning_text(job, needed, positives)}
     warnings = list(_warnings(job, plan, rows))
@@ -255,6 +259,9 @@ def show_forecast(result: Forecast) -> Group:
     ]
     if result.split_note:
         parts += ["", plain(result.split_note)]
+    if result.pure:
+        factor = f"{result.pure.noise_factor:.1f} times as much noise as delta 1e-5 would"
+        parts += ["", plain(f"A delta of 0 takes {factor}. Fewer weights would take less.")]
     if result.learning:
         parts += ["", plain(result.learning)]
     if result.constraints:

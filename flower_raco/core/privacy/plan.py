@@ -39,6 +39,8 @@ MAX_ROUNDS = 250_000
 """The most rounds in one plan."""
 MAX_EPSILON = 10_000
 """The largest epsilon that a plan or a budget may state."""
+MIN_DELTA = 1e-14
+"""The smallest delta that a plan or a budget may state."""
 
 Trust = Literal["local", "secure", "trusted"]
 """Who is trusted with sums that lack the full noise, from the strongest guarantee to the weakest.
@@ -56,7 +58,7 @@ def _printable(name: str) -> str:
 
 SiteName = Annotated[str, Field(max_length=100), AfterValidator(_printable)]
 """A site's name: up to 100 printable characters."""
-Delta = Annotated[Number, Field(ge=1e-14, lt=1)]
+Delta = Annotated[Number, Field(ge=MIN_DELTA, lt=1)]
 """The delta of a guarantee, within the range that a stored plan may have."""
 
 
