@@ -9,6 +9,7 @@ from .api.estimator import RaCOClassifier as RaCOClassifier
 from .api.fit import fit as fit
 from .api.fit import frontier as frontier
 from .api.fit import tune as tune
+from .api.queries import cluster as cluster
 from .api.queries import describe as describe
 from .api.queries import synthesize as synthesize
 from .api.validation import validate as validate
@@ -36,4 +37,5 @@ from .export.writing import export_onnx as export_onnx
 from .job.costs import Costs as Costs
 from .job.job import Job as Job
 from .job.job import Privacy as Privacy
+from .queries.cluster.clusters import Clusters as Clusters
 from .run.run import Run as Run

@@ -60,6 +60,25 @@ def test_the_baselines_run_at_the_same_sites_and_only_ours_keeps_the_bound(tmp_p
     assert plain["kilobytes"] > 20 * 2 * 4 * width / 1000  # Weights go both ways, in four bytes.
 
 
+def test_made_up_subspaces_and_a_planted_segment_are_found(tmp_path):
+    subspaces, planted = quick("clusters", "subspaces", "planted", "--out", tmp_path)
+    assert subspaces["right"] > 0.9 > subspaces["right_k_means"]
+    assert planted["overlap"] > 0.9
+    assert planted["recall_without"] < 0.6 <= planted["recall"]
+    assert planted["met"] == 1
+
+
+def test_adult_keeps_its_accuracy_with_a_delta_of_zero(tmp_path):
+    pure, usual = quick("pure", "adult", "--out", tmp_path)
+    assert (pure["accuracy"] > 0.84, pure["noise_factor"] > 5, usual["noise_factor"]) == (1, 1, 1)
+
+
+@needs_data
+def test_a_hundred_sites_are_too_few_to_be_the_unit(tmp_path):
+    (found,) = quick("site_unit", "100", "--out", tmp_path)
+    assert found["accuracy"] < found["accuracy_of_records"]
+
+
 def test_an_unedited_draft_of_a_thousand_raw_rows_learns(tmp_path):
     (summary,) = quick("drafts", "adult", "--out", tmp_path)
     assert summary["auc"] > 0.85

@@ -22,6 +22,7 @@ log = logging.getLogger("flower_raco")
 
 _KEYS_OF_TASKS = {
     "describe": ("by",),
+    "cluster": ("k", "rank"),
     "validate": ("run", "predictions", "scores", "threshold", "no-labels"),
 }
 """The keys of the run config that belong to one value of its `query`."""
@@ -33,8 +34,8 @@ def server_app(job: "JobSource") -> ServerApp:
     The app reads these keys of Flower's run config: `out` (the run's folder), `query` (a query to
     answer, or "validate", in place of training), `resume` (continue a stopped run), `timeout` (the
     most seconds to wait for a site) and `patience` (the seconds after which a late site is dropped,
-    if the job sets `federation.min_sites`). The keys `by`, `run`, `predictions`, `scores`,
-    `threshold` and `no-labels` are the flags of `describe` and `validate`.
+    if the job sets `federation.min_sites`). The keys `by`, `k`, `rank`, `run`, `predictions`,
+    `scores`, `threshold` and `no-labels` are the flags of `describe`, `cluster` and `validate`.
 
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections. It must
@@ -131,7 +132,8 @@ def coordinator_for(job: "Job", context: Context) -> "Coordinator[Any]":
     if query:
         from flower_raco.queries.asking import QueryCoordinator
 
-        return QueryCoordinator(query, job, **({"by": str(config["by"])} if "by" in config else {}))
+        by = str(config["by"]) if "by" in config else None
+        return QueryCoordinator(query, job, by=by, k=config.get("k"), rank=config.get("rank"))
     from flower_raco.analyses.strategy import strategy_for
 
     return strategy_for(job)

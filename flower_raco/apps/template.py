@@ -65,8 +65,10 @@ clientapp = "app:client"
 
 [tool.flwr.app.config]
 out = "~/flower-raco-runs/{{run}}"  # on the SuperLink's host; {{run}} is the Flower run's id
-query = ""  # "validate", "describe" or "synthesize", in place of training
+query = ""  # "validate", "describe", "synthesize" or "cluster", in place of training
 by = ""  # for describe: a column whose groups to compare
+k = ""  # for cluster: the number of clusters
+rank = ""  # for cluster: find subspaces of this rank, and not centres
 run = ""  # for validate: the absolute path of a finished run, or else the next three keys
 predictions = ""  # the column of a model's predicted classes
 scores = ""  # the column of its probabilities, or one for each class, separated by commas

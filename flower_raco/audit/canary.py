@@ -35,7 +35,7 @@ def canaries(schema: Schema, people: int) -> Records:
     """
     cells: dict[str, object] = {schema.label: example_cells(schema.classes or schema.span)[0]}
     # Every category gives the same norm, so where two entries read one column, the number wins.
-    entries = sorted(schema.columns.items(), key=lambda entry: not entry[1].categories)
+    entries = sorted(schema.stored_columns.items(), key=lambda entry: not entry[1].categories)
     cells |= {column.reads(name): column.extreme for name, column in entries}
     if schema.weight:  # Far past the bound, to show that a site clamps it.
         cells[schema.weight.column] = _HEAVY * schema.weight.max
@@ -104,4 +104,5 @@ def worst_broadcast(model: Model) -> Broadcast:
     """
     nudge = np.random.default_rng(0).normal(0, 1e-3, model.initial().shape)
     norms = {"row_norm": _TINY, "residual_norm": _TINY, "interaction_norm": _TINY}
+    norms["cluster_radius"] = _TINY
     return Broadcast(model.initial() + nudge, clip=_TINY, temperature=1 / _TINY).replace(**norms)

@@ -22,6 +22,7 @@ _OWNERS = {
     "tune": ("tries", "score"),
     "synthesize": ("rows",),
     "describe": ("by",),
+    "cluster": ("k", "rank"),
     "validate": ("run", "predictions", "scores", "threshold", "no_labels"),
 }
 """The fields of `Task` that belong to one command."""
@@ -45,6 +46,8 @@ class Task:
         score: For tuning, the metric that ranks the trials.
         rows: For `synthesize`, the number of rows to write. It does not affect the plan.
         by: For `describe`, the column by whose groups to describe the others.
+        k: For `cluster`, the number of clusters.
+        rank: For `cluster`, the dimensions of each cluster's subspace.
         run: For `validate`, the folder of the run whose model is measured.
         predictions: For `validate`, the column of an external model's predicted classes.
         scores: For `validate`, the columns of that model's probabilities.
@@ -66,6 +69,8 @@ class Task:
     rows: int | None = None
     _: KW_ONLY
     by: str | None = None
+    k: int | None = None
+    rank: int | None = None
     run: Path | None = None
     predictions: str | None = None
     scores: list[str] | None = None
@@ -86,6 +91,8 @@ class Task:
                 raise UserError(f"{given[0]} needs the word {command} after the job file")
         if self.by_site and self.is_query:
             raise UserError("a query takes no --by-site; describe has --by @site")
+        if self.command == "cluster" and self.k is None:
+            raise UserError("cluster needs --k, the number of clusters")
         if self.command == "tune" and not self.tries:
             raise UserError("tune needs --try, as in --try strategy.learning_rate=1,3,10")
 
@@ -147,7 +154,8 @@ class Task:
         if self.command == "validate":
             return Validator(job, self.validated_model(), labelled=not self.no_labels)
         if self.is_query:
-            given = {name: getattr(self, name) for name in ("rows", "by") if self._is_given(name)}
+            names = filter(self._is_given, _OWNERS.get(self.command, ()))
+            given = {name: getattr(self, name) for name in names}
             return QueryCoordinator(self.command, job, **given)
         return strategy_for(job) if self.command == "train" else SeriesStrategy(self._series(job))
 

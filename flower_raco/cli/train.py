@@ -200,6 +200,29 @@ def _synthesize(
     _run(task, data, out, Options(split, images, ledger, resume, seed, device))
 
 
+@app.command("cluster", rich_help_panel=_QUERY)
+def _cluster(
+    job_file: arg.JobFile,
+    data: arg.Data,
+    out: arg.Out,
+    k: arg.K = None,
+    rank: arg.Rank = None,
+    changes: arg.Changes = None,
+    split: arg.Split = None,
+    images: arg.Images = None,
+    ledger: arg.Ledger = None,
+    resume: arg.Resume = False,
+    seed: arg.Seed = None,
+    device: arg.Device = "auto",
+) -> None:
+    """Find segments of the records, which a job can then use as groups.
+
+    This costs the job's epsilon.
+    """
+    task = Task(job_file, changes, "cluster", k=k, rank=rank)
+    _run(task, data, out, Options(split, images, ledger, resume, seed, device))
+
+
 def _run(task: Task, data: list[Path], out: Path, options: Options, test: arg.Test = None) -> None:
     """Run a task on simulated sites, write its result to `out`, and print a summary."""
     from flower_raco.api.fit import in_process

@@ -107,7 +107,7 @@ def inspect(parsed: ParsedTable) -> Iterator[Finding]:
             text = f"a cell of {title!r} is past the limit of {MAX_CELL:,} characters; shorten it"
             yield Finding(text, blocks=True)
     featureless = np.ones(len(table), dtype=bool)
-    for name, column in schema.columns.items():
+    for name, column in schema.stored_columns.items():
         if (source := column.reads(name)) not in table:
             continue
         cells, values = table[source], parsed.column(name)

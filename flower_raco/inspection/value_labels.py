@@ -100,7 +100,7 @@ def _entries(schema: Schema) -> Iterator[tuple[str, Column]]:
         None, [schema.person_column, schema.weight.column if schema.weight else None]
     ):
         yield name, NumberColumn(min=0, max=1)
-    for name, entry in schema.columns.items():
+    for name, entry in schema.stored_columns.items():
         if not isinstance(entry, PretrainedColumn):
             yield entry.reads(name), entry
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -46,6 +46,7 @@ from flower_raco.core.spec.schema import MAX_FEATURES, Schema
 from flower_raco.core.spec.strata import SITE, START, Strata
 from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.inspection.embedding import OwnerEmbedder
+from flower_raco.job.clusters import with_stored_clusters
 from flower_raco.job.costs import Costs, matrix_for
 from flower_raco.job.writing import job_toml
 from flower_raco.strategies.base import StrategySettings
@@ -64,6 +65,7 @@ _RESERVED_DATA_KEYS = {
     "with_indicators": "remove with_indicators, and set model.indicators instead",
     "costs": "costs are a section of their own, [costs]",
     "for_query": "remove for_query; it is set automatically when a query is run",
+    "cluster_search": "remove cluster_search, and give `cluster` its --k and --rank",
     "external": "remove external, and give `validate` the model's --scores or --predictions",
     "labelled": "remove labelled, and give `validate` the flag --no-labels",
 }
@@ -198,8 +200,12 @@ class Federation(Settings):
         return len(self.sites) if isinstance(self.sites, tuple) else self.sites
 
 
+QueryKind = Literal["description", "clustering"]
+"""What a job took from a private query: its columns' bounds, or a column of clusters."""
+
+
 class DescribeRun(Settings):
-    """A run of `describe`, the private query from which a job took its columns' bounds.
+    """A private query that a job builds on: a run of `describe` or of `cluster`.
 
     Attributes:
         id: The query run's id.
@@ -207,6 +213,7 @@ class DescribeRun(Settings):
         delta: The delta that the query spent.
         person: The query's `person` column, if it protected people rather than single rows.
         split_by: The column whose values made the query's simulated sites, if there was one.
+        kind: What the job took from the query.
     """
 
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
@@ -214,6 +221,7 @@ class DescribeRun(Settings):
     delta: Delta
     person: str | None = None
     split_by: str | None = optional()
+    kind: QueryKind = optional("description")
 
 
 class Job(Settings):
@@ -237,8 +245,8 @@ class Job(Settings):
         title: A title for the report.
         purpose: What the model is for, to be shown in the report.
         owner: Who is responsible for the model, to be shown in the report.
-        descriptions: The `describe` queries from which the columns' bounds came. `describe` sets
-            this, so that reports can state the queries' privacy cost.
+        descriptions: The queries from which the columns' bounds or clusters came. `describe` and
+            `cluster` set this, so that reports can state the queries' privacy cost.
         format_version: The version of the job file's format, if the arguments come from a file.
 
     Raises:
@@ -310,7 +318,7 @@ class Job(Settings):
         That means loading the text or image encoder, which only a job does. A plan arrives in a
         message from another machine, so validating a plan never loads an encoder.
         """
-        job = validate(_with_pinned_encoders(given, OwnerEmbedder()))
+        job = validate(_with_pinned_encoders(_with_clusters(given, Path()), OwnerEmbedder()))
         # What the user did not give stays unset, so that a resumed run keeps its stored values.
         for name, entry in _column_entries(given).items():
             if isinstance(entry, Mapping):
@@ -340,6 +348,17 @@ class Job(Settings):
         if not {"data", "model"} <= set(info.data):  # Let pydantic report their errors first.
             return given
         return settings_for(given, info.data["data"], info.data["model"])
+
+    @model_validator(mode="after")
+    def _carry_costs_of_clusters(self) -> Self:
+        """Add the queries behind any clusters to `descriptions`, so that reports count them."""
+        behind = (each for column in self.data.cluster_columns.values() for each in column.queries)
+        queries = tuple(
+            dict.fromkeys((*self.descriptions, *map(DescribeRun.model_validate, behind)))
+        )
+        if self.data.cluster_columns:
+            vars(self)["descriptions"] = queries
+        return self
 
     @model_validator(mode="after")
     def _check_constraints(self) -> Self:
@@ -392,6 +411,7 @@ class Job(Settings):
         table = read_toml(Path(path))
         for change in changes:
             _apply_change(change, table)
+        table = _with_clusters(table, Path(path).parent)
         for key, advice in _RESERVED_DATA_KEYS.items():
             if isinstance(table.get("data"), Mapping) and key in table["data"]:
                 raise UserError(f"{path}: data: {advice}")
@@ -444,7 +464,7 @@ class Job(Settings):
         Default settings are written out, so that the file keeps its meaning if a default changes.
         """
         table = self.model_dump(exclude_none=True)
-        for key in (*SET_BY_THE_MODEL, "external", "labelled"):
+        for key in (*SET_BY_THE_MODEL, "cluster_search", "external", "labelled"):
             table["data"].pop(key, None)
         table["data"]["columns"] = {
             name: column.model_dump(exclude_defaults=True)
@@ -541,6 +561,12 @@ def _with_pinned_encoders(tables: Any, embedder: Embedder) -> Any:
         return {**dataclasses.replace(embedder, device="cpu").pins(entry[takes], takes), **entry}
 
     columns = {name: pinned(entry) for name, entry in _column_entries(tables).items()}
+    return {**tables, "data": {**tables["data"], "columns": columns}} if columns else tables
+
+
+def _with_clusters(tables: Any, folder: Path) -> Any:
+    """Return a job's dict with each folder of clusters read. Its path starts from `folder`."""
+    columns = with_stored_clusters(_column_entries(tables), folder)
     return {**tables, "data": {**tables["data"], "columns": columns}} if columns else tables
 
 

@@ -11,6 +11,7 @@ from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.core.base.errors import UserError, suggestion
 from flower_raco.job.job import Job
 from flower_raco.queries.base import Answer, Query
+from flower_raco.queries.cluster.query import Cluster
 from flower_raco.queries.describe.group_query import DescribeByGroup
 from flower_raco.queries.describe.query import Describe
 from flower_raco.queries.synthesize.query import Synthesize
@@ -26,6 +27,8 @@ class QueryCoordinator(Coordinator[Answer]):
         job: The job as the user wrote it. The sites get the copy that `Query.asked` makes of it.
         by: For "describe", what to split the statistics by: the label, a column with categories or
             bands, or "@site". It changes the privacy plan.
+        k: For "cluster", the number of clusters. It changes the privacy plan.
+        rank: For "cluster", the dimensions of each subspace, or None for k-means. So does this.
         **settings: Options for the query's `answer` method. They do not change the privacy plan.
 
     Raises:
@@ -33,14 +36,27 @@ class QueryCoordinator(Coordinator[Answer]):
             split by `by`.
     """
 
-    def __init__(self, name: str, job: Job, *, by: str | None = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        job: Job,
+        *,
+        by: str | None = None,
+        k: int | None = None,
+        rank: int | None = None,
+        **settings: Any,
+    ) -> None:
         if name not in QUERIES:
             raise UserError(f"unknown query {name!r}; {suggestion(name, QUERIES)}")
         if by is not None and name != "describe":
             raise UserError(f"only describe can be split into groups; leave out `by` for {name}")
+        if (k, rank) != (None, None) and name != "cluster":
+            raise UserError(f"only cluster takes `k` and `rank`; leave them out for {name}")
         self._query_class, self._trials = QUERIES[name], (name,)
         self._given_job, self._settings = job, settings
-        self.job = self._query_class.asked(job)
+        self.job = (
+            Cluster.sought(job, k, rank) if name == "cluster" else self._query_class.asked(job)
+        )
         if by is not None:
             self._query_class, self._trials = DescribeByGroup, (name, by)
             self.job = DescribeByGroup.grouped(job, by)
@@ -64,7 +80,7 @@ class QueryCoordinator(Coordinator[Answer]):
         privacy settings is refused.
         """
         if (job.data, job.privacy) != (self.job.data, self.job.privacy):
-            raise UserError("the query began with another job; resume it with the original job")
+            raise UserError("the query began with another job or options; resume it with those")
         self.job = job
 
     def _analysis(self, schedule: RoundSchedule) -> Analysis:
@@ -77,5 +93,9 @@ class QueryCoordinator(Coordinator[Answer]):
         return self._query.answer(self._given_job, report, **self._settings)
 
 
-QUERIES: dict[str, type[Query]] = {"describe": Describe, "synthesize": Synthesize}
+QUERIES: dict[str, type[Query]] = {
+    "describe": Describe,
+    "synthesize": Synthesize,
+    "cluster": Cluster,
+}
 """Each query, by the name of its command. Add a new query here."""

@@ -18,7 +18,7 @@ CLEAR_SIGMAS = 3.0
 """A noisy count is taken to be above zero if it exceeds this many standard deviations."""
 MIN_NOISE = 0.01
 """The floor on a count's standard deviation, which avoids dividing by 0 when there is no noise."""
-_ONE_CLASS = {"finite": -np.inf, "infinite": np.inf}
+ONE_CLASS = {"finite": -np.inf, "infinite": np.inf}
 """Label bins that put every finite label of a regression in one class. The second is unused."""
 
 
@@ -76,7 +76,7 @@ def with_columns(job: Job, columns: Mapping[str, Column], **tables: Any) -> Job:
     data = job.data.as_table() | {"columns": marked, "for_query": True, "additive": False}
     data.pop("weight", None)
     if job.data.range:
-        data |= {"range": None, "bands": _ONE_CLASS}
+        data |= {"range": None, "bands": ONE_CLASS}
     return job.replace(data=data, model={}, strategy={}, costs=None, **tables)
 
 

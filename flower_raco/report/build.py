@@ -214,9 +214,9 @@ def _epsilon_at(expense: Expense, delta: float) -> float:
     """Return the epsilon of an earlier use of the data at `delta`, or infinity if not derivable."""
     cost, mu_squared = expense.cost, expense.mu_squared
     assert cost
-    # A description's releases are all Gaussian without sampling, so its cost bounds their mu^2.
+    # A query's releases are all Gaussian without sampling, so its cost bounds their mu^2.
     is_bounded = 0 < cost.delta < 1 and 0 < cost.epsilon <= accounting.largest_epsilon(cost.delta)
-    if expense.kind == "description" and is_bounded:
+    if expense.kind in ("description", "clustering") and is_bounded:
         mu_squared = accounting.gaussian_allowance(cost.epsilon, cost.delta)
     if mu_squared is None:
         return cost.epsilon if cost.delta <= delta else math.inf

@@ -7,12 +7,12 @@ for any mechanisms, even if each was chosen after seeing the results of the earl
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, FiniteFloat, model_validator
 
 from flower_raco.assessment.results import ReportModel
-from flower_raco.job.job import DescribeRun
+from flower_raco.job.job import DescribeRun, QueryKind
 
 Spent = Annotated[float, Field(ge=0, le=1e12)]
 """An epsilon or a delta in a stored report, which must be finite and not negative."""
@@ -74,13 +74,13 @@ class Expense(ReportModel):
     Two expenses are equal, and so count once, only if both their ids and their costs agree.
     """
 
-    kind: Literal["description", "run", "chain", "anchor"]
+    kind: Literal["description", "clustering", "run", "chain", "anchor"]
     """What used the data.
 
-    A `description` is a private summary made by `describe`, and a `run` is a training run. A
-    `chain` is a run together with its own earlier runs, where the stored report has only their
-    summed cost. An `anchor` is a run whose model a later run was pulled towards, and of which only
-    the folder's name is known.
+    A `description` is a private summary made by `describe`, a `clustering` is a run of `cluster`,
+    and a `run` is a training run. A `chain` is a run together with its own earlier runs, where the
+    stored report has only their summed cost. An `anchor` is a run whose model a later run was
+    pulled towards, and of which only the folder's name is known.
     """
     id: str
     """The id under which the sites' privacy ledgers charged the expense, or an anchor's folder."""
@@ -102,7 +102,7 @@ class Expense(ReportModel):
         if described.epsilon is not None:
             fields = described.model_dump(include={"epsilon", "delta", "person"})
             cost = Cost(**fields, neighbours="add_or_remove")
-        return cls(kind="description", id=described.id, private=cost is not None, cost=cost)
+        return cls(kind=described.kind, id=described.id, private=cost is not None, cost=cost)
 
     @property
     def title(self) -> str:
@@ -128,11 +128,9 @@ def count_by_kind(expenses: Sequence[Expense]) -> str:
         expenses: The uses to count. If one is a `chain` (an unknown number of runs with one summed
             cost), the text gives no number of runs.
     """
-    descriptions = sum(each.kind == "description" for each in expenses)
-    runs = len(expenses) - descriptions
-    words = []
-    if descriptions:
-        words.append(f"{descriptions} description" + ("s" if descriptions > 1 else ""))
+    queries = {kind: sum(each.kind == kind for each in expenses) for kind in get_args(QueryKind)}
+    runs = len(expenses) - sum(queries.values())
+    words = [f"{count} {kind}" + "s" * (count > 1) for kind, count in queries.items() if count]
     if any(each.kind == "chain" for each in expenses):
         words.append("earlier runs")
     elif runs:

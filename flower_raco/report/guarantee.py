@@ -556,7 +556,8 @@ class Guarantee(ReportModel):
         """Yield sentences that name each data description and earlier run, and its privacy cost."""
         described = self._description_expenses
         for each in described:
-            yield f"The job's bounds came from {each.title}, which {each.cost_phrase}."
+            taken = "clusters" if each.kind == "clustering" else "bounds"
+            yield f"The job's {taken} came from {each.title}, which {each.cost_phrase}."
         for opening, run in self.earlier_runs.items():
             yield run.describe(opening)
             further = [
@@ -658,7 +659,8 @@ def schema_conditions(schema: Schema) -> list[str]:
     Args:
         schema: The job's `[data]` section.
     """
-    conditions = [DRAFTED] if schema.drafted else []
+    is_drafted = schema.drafted or any(each.drafted for each in schema.cluster_columns.values())
+    conditions = [DRAFTED] if is_drafted else []
     if schema.from_other_models:
         conditions.append(
             f"The model behind {listing(map(repr, schema.from_other_models), _MAX_NAMED)} was not "

@@ -14,6 +14,7 @@ from flower_raco.assessment.results import (
     ReportModel,
 )
 from flower_raco.core.spec.external import ExternalOutputs
+from flower_raco.job.job import DescribeRun, QueryKind
 from flower_raco.report.blanks import BlankShare
 from flower_raco.report.costs import EarlierRun, Expense, require_cost
 from flower_raco.report.guarantee import Guarantee
@@ -286,3 +287,19 @@ class QueryReport(Guarantee):
     @property
     def covered(self) -> str:
         return "every file of this answer"
+
+    def as_description(self, kind: QueryKind) -> DescribeRun:
+        """Return the entry by which a job that builds on this query carries its cost.
+
+        Args:
+            kind: What the job takes from the query.
+        """
+        split = self.simulated_split
+        return DescribeRun(
+            id=self.training,
+            epsilon=self.epsilon if self.private else None,
+            delta=self.delta,
+            person=self.person,
+            split_by=split.column if split and split.conditions else None,
+            kind=kind,
+        )

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.files import locked, write_atomically
+from flower_raco.job.clusters import CLUSTERS_FILE
 
 REPORT, PAGE, JOB, ANSWER = "report.json", "report.html", "job.toml", "answer.csv"
 FILES = ("model.safetensors", JOB, "history.csv", PAGE, REPORT)
@@ -128,7 +129,15 @@ class RunFolder:
                 f"{self.path} holds a stopped run; resume it at no new cost in privacy, "
                 "or choose another folder"
             )
-        others = START_MODEL, "frontier.csv", "frontier.png", "points", PURE, *_QUERY_FILES
+        others = (
+            START_MODEL,
+            CLUSTERS_FILE,
+            "frontier.csv",
+            "frontier.png",
+            "points",
+            PURE,
+            *_QUERY_FILES,
+        )
         for name in () if resume else (*FILES, *others):
             if (self.path / name).exists():
                 raise UserError(f"the run would replace {self.path / name}; choose another folder")

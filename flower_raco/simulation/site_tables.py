@@ -113,7 +113,7 @@ def _in_own_words(site: SiteFile, schema: Schema) -> Schema:
 
     columns = {}
     for name, source in schema.sources.items():
-        column = schema.columns[name]
+        column = schema.stored_columns[name]
         categories = with_spellings(source, column.categories)
         columns[name] = column.model_copy(
             update={"source": site.own_name(source), "categories": categories}

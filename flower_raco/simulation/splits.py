@@ -243,7 +243,9 @@ def _as_the_job_spells_it(column: str, source: Source, schema: Schema) -> str:
 def _values_in(source: Source, column: str, schema: Schema) -> "pd.Series[str]":
     """Return each row's value as a site's name. A job's classes or categories are matched first."""
     schema = schema.model_copy(update={"external": None})  # A model may add its outputs later.
-    stored = schema.sources.get(column, column)
+    stored = (
+        schema.label if column in schema.cluster_columns else schema.sources.get(column, column)
+    )
     try:
         parsed = read_unchecked(source, schema, list(dict.fromkeys([*schema.names, stored])))
     except UserError as error:

@@ -114,6 +114,9 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
         )
         source = "" if column.source is None else f", from {column.source}"
         yield name + source, ", ".join(uses) or "unused", column.summary
+    for name, clusters in schema.cluster_columns.items():
+        for entry, column in clusters.columns.items():
+            yield column.reads(entry), f"the clusters of {name}", column.summary
 
 
 def _labels(schema: Schema) -> str:

@@ -321,12 +321,14 @@ def test_every_public_name_loads_and_is_documented():
     assert all(getattr(flower_raco, name).__doc__ for name in flower_raco.__all__)
 
 
-def test_the_public_names_are_those_of_the_first_release_and_eight_more():
+def test_the_public_names_are_those_of_the_first_release_and_ten_more():
     first = """QOP AccuracyParity AdaptiveClipping Churn Coverage DataWarning DemographicParity
     EqualOpportunity EqualizedOdds FalseNegativeRate FalsePositiveRate Job ParityRatio PositiveRate
     Precision Privacy PrivacyWarning RaCO RaCOClassifier Recall Run UserError client_app fit
     frontier load_adult rate server_app simulation_apps tune"""
-    later = "Costs RunResult adapt describe dp_events export_onnx synthesize validate"
+    later = (
+        "Clusters Costs RunResult adapt cluster describe dp_events export_onnx synthesize validate"
+    )
     assert set(flower_raco.__all__) == {*first.split(), *later.split()}
 
 

@@ -33,8 +33,10 @@ from flower_raco.core.site.protocol import read_broadcast
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.snapshots import Snapshots
 from flower_raco.core.site.summation import Summation
+from flower_raco.core.spec.clusters import forms_text
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.clusters import forms_shape
 from flower_raco.core.statistics.columns import EDGES, ColumnStatistic, numeric_indices
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.wildcards import expanded
@@ -71,6 +73,10 @@ WEIGHTED = {
 }
 """Weights that are ordinary, past their max, negative, infinite, blank or unreadable."""
 COSTS = {"columns": TABLE, "costs": [[0, 1, 1e6], [3, 0, 0], [7, 1, -2]]}
+SEARCH = {"columns": TABLE, "with_indicators": True}
+SEGMENT = {"clusters": 4, "rank": 1, "columns": TABLE, "queries": [{}]}
+SEGMENT["forms"] = forms_text(np.random.default_rng(0).normal(size=(4, 2, 17)))
+"""A group column of clusters, which a site computes as it encodes its table."""
 ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
 GROUPS = {"group": GROUP | {"feature": False}}
 SCORES = {"columns": GROUPS, "external": {"scores": ["x0"], "threshold": 0.3}}
@@ -174,6 +180,22 @@ MODELS = {
     "kinds": ({"classes": [0, 1], **WITH_KINDS, "with_indicators": True}, None, None),
     "kinds, additive": ({"range": [0, 9], **WITH_KINDS, "additive": True}, None, None),
     "query of kinds": ({"classes": [0, 1], **WITH_KINDS, "for_query": True}, None, None),
+    "centres": (
+        {"classes": [0, 1], **SEARCH, "cluster_search": {"candidates": 6, "rank": 0}},
+        None,
+        None,
+    ),
+    "subspaces of people": (
+        {
+            "classes": [0, 1, 2],
+            "person": "id",
+            **SEARCH,
+            "cluster_search": {"candidates": 3, "rank": 2},
+        },
+        None,
+        None,
+    ),
+    "segments": ({"classes": [0, 1], "columns": TABLE | {"segment": SEGMENT}}, None, None),
     "weighted": ({"classes": [0, 1], **WEIGHTED}, None, None),
     "weighted people": ({"classes": [0, 1, 2], "person": "id", **WEIGHTED, **PAIRS}, None, None),
     "weighted regression": ({"range": [0, 9], **WEIGHTED}, None, None),
@@ -196,8 +218,8 @@ MODELS = {
 """For each: its schema, what makes its network, and the path that its gradients must take."""
 LABEL_APART = "ten classes", "people", "vectorised", "weighted people"
 """The models whose plans give the label a partition of its own, in which a record weighs less."""
-QUERY_GROUPS = {"query of people": [], "query of kinds": ["@site"]}
-"""The queries whose groups are the label's classes or the sites, and not a column's categories."""
+QUERY_GROUPS = {"query of people": [], "query of kinds": ["@site"], "segments": ["segment"]}
+"""The plans whose groups are the label's classes, the sites or clusters, and not `group`."""
 
 
 def as_csv(path, rows):
@@ -298,6 +320,8 @@ def model_and_plans(name, device="cpu"):
             for name, plan in plans.items()
             if issubclass(STATISTICS[name], ColumnStatistic)
         }
+    if schema.cluster_search:
+        plans = {name: plan for name, plan in plans.items() if name.startswith("cluster_")}
     return model, plans
 
 
@@ -349,6 +373,8 @@ def broadcasts(name, statistic):
         count = len(numeric_indices(plan.data))
         lows, gaps = rng.uniform(-1.2, 1.2, (count, 1)), (0.7, -0.7, 0, 1e-15, 1e12)
         edges = [plain.replace(limits=lows + np.array([0, gap])) for gap in gaps]
+    if plan.data.cluster_search:
+        edges = cluster_broadcasts(plan.data, common.inputs.dense()[0], rng)
     ends = {"largest_error": 3.0, "largest_gain": 0.5, "largest_loss": 2.0}
     fitting = [
         plain.replace(radius=radius, feature_share=0.75, centre=0.3, **ends)
@@ -356,6 +382,20 @@ def broadcasts(name, statistic):
         if STATISTICS[statistic].needs_range or STATISTICS[statistic].is_outer_product
     ]
     return [plain, huge, *edges, *soft, *fitting]
+
+
+def cluster_broadcasts(schema, common, rng):
+    """Random clusters, and ones between which huge terms that cancel decide the common row."""
+    forms = rng.normal(size=forms_shape(schema))
+    tied = 1e11 * forms
+    tied[..., -1] -= tied @ exact.rounded(common, exact.FEATURE_BITS)
+    centres = rng.normal(size=forms[:, 0].shape)
+    return [
+        Broadcast(np.zeros((schema.outputs, schema.width))).replace(
+            cluster_forms=each, cluster_centres=scale * centres, cluster_radius=radius
+        )
+        for each, scale, radius in ((forms, 0.1, 2.0), (tied, 1, 1e-12), (tied, 1e11, 1e12))
+    ]
 
 
 def rows_of(rng, count, person, odd):
@@ -401,7 +441,9 @@ CASES += [("external", file) for file in ("data.csv", "data.xlsx", "data.parquet
 CASES += [("external, people", "frame"), ("external, no labels", "data.csv")]
 CASES += [("weighted", "data.csv"), ("weighted people", "frame")]
 CASES += [("weighted regression", "data.xlsx"), ("weighted, layered", "data.parquet")]
-LINEAR = "two classes", "regression", "query", "pairs", "weighted", "weighted regression"
+CASES = [each for each in CASES if each[0] not in ("centres", "subspaces of people")]
+CASES += [("centres", "data.csv"), ("subspaces of people", "frame"), ("segments", "data.csv")]
+LINEAR = "two classes", "regression", "query", "pairs", "weighted", "weighted regression", "centres"
 """Linear models that between them can release every statistic."""
 
 

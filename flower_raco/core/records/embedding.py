@@ -64,7 +64,7 @@ class Embedder:
         Raises:
             UserError: If an encoder is not approved, cannot be loaded, or differs from the job's.
         """
-        for column in schema.columns.values():
+        for column in schema.stored_columns.values():
             if isinstance(column, PretrainedColumn):
                 self._matching_encoder(column)
 

@@ -16,10 +16,12 @@ from numpy.typing import NDArray
 
 from flower_raco.core.base.arrays import Floats, Ints, Mask, as_array
 from flower_raco.core.records.cells import parse_cells, stored_values, text_of_bytes
+from flower_raco.core.records.clusters import nearest_clusters, rounded_rows
 from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.records import Encoded, Records
-from flower_raco.core.records.rows import build_rows
+from flower_raco.core.records.rows import CompactRows, build_rows
 from flower_raco.core.spec import parsing, units
+from flower_raco.core.spec.clusters import ClusterColumn
 from flower_raco.core.spec.columns import ListColumn, NumberColumn, PretrainedColumn
 from flower_raco.core.spec.inputs import Input, Inputs
 from flower_raco.core.spec.parsing import NumberFormat
@@ -107,10 +109,13 @@ class ParsedTable:
         """Return the parsed cells of one column: numbers, category indices or embeddings.
 
         Args:
-            name: An entry of `[data.columns]`.
+            name: An entry of `[data.columns]`, or of the schema's `stored_columns`.
         """
         if name not in self._columns:
-            column, number_format = self.schema.columns[name], self.schema.number_format
+            column = self.schema.columns.get(name) or self.schema.stored_columns[name]
+            if isinstance(column, ClusterColumn):
+                return self._columns.setdefault(name, self.clusters(column))
+            number_format = self.schema.number_format
             cells = self.table[column.reads(name)]
             if isinstance(column, PretrainedColumn):
                 self._columns[name] = self.embedder.embeddings(column, cells, self.schema)
@@ -121,6 +126,17 @@ class ParsedTable:
                 cells = with_plain_lists(cells) if is_list else _as_displayed(cells, column.unit)
                 self._columns[name] = parse_cells(cells, parser, number_format, column.parsed_type)
         return self._columns[name]
+
+    def clusters(self, column: ClusterColumn) -> Ints:
+        """Return the index of each row's cluster.
+
+        Args:
+            column: The clusters. The table must have the columns that they were found in.
+        """
+        schema = self.schema.clustered_by(column)
+        rows = cast(CompactRows, ParsedTable(self.table, schema, self.embedder).inputs())
+        nearest: Ints = nearest_clusters(rounded_rows(rows), column.forms_for(schema.width))
+        return nearest
 
     @cached_property
     def labels(self) -> Ints:

@@ -31,6 +31,7 @@ from flower_raco.core.site.subnormals import Runner, flushing_thread
 from flower_raco.core.site.summation import Summation
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.clusters import forms_shape
 
 _SAFETY_FACTOR = 4
 """A deadline is this multiple of the time that a full table takes, to allow for a busy machine."""
@@ -225,12 +226,13 @@ def _with_slowest_sample(plan: Plan, release: Release, rows: int) -> Release:
 
 def _slowest_broadcast(plan: Plan, model: Model) -> Broadcast:
     """Make random inputs for a round that turn on all the optional work that the plan allows."""
-    draw = np.random.default_rng().normal
+    draw, forms = np.random.default_rng().normal, forms_shape(plan.data)
     return Broadcast(
         model.initial() + draw(0, 1e-3, model.initial().shape),
         prices=draw(size=plan.strata.shape) if plan.data.classes else None,
         basis=draw(size=(plan.data.width,) * 2) if allows_whitening(plan) else None,
         temperature=2.0,  # It differs from the sharpness, so probabilities are computed twice.
+        cluster_forms=draw(size=forms) if forms else None,
     )
 
 

@@ -87,6 +87,7 @@ def row_bytes(schema: Schema) -> int:
     it has. A shape function of an additive model stores the indices and values of two features. An
     indicator takes as much as a number, and so do a weight and each output of an external model.
     A `pairs` model adds a number for each interaction, and at most one for each column's bin.
+    The row is encoded once more for each column of clusters.
 
     Args:
         schema: The job's `[data]` section, which declares the columns.
@@ -97,6 +98,7 @@ def row_bytes(schema: Schema) -> int:
     )
     outputs = schema.outputs + 1 if schema.external else 0
     of_pairs = schema.interactions + len(schema.pairable) if schema.interactions else 0
+    columns += sum(row_bytes(schema.clustered_by(each)) for each in schema.cluster_columns.values())
     return columns + 8 * (numbers + outputs + of_pairs + bool(schema.weight))
 
 

@@ -26,13 +26,18 @@ from pydantic import (
 )
 
 from flower_raco.core.base.settings import Count, Name, Number, Settings, optional
+from flower_raco.core.spec.clusters import (
+    MAX_CLUSTERED_WIDTH,
+    ClusterColumn,
+    ClusterSearch,
+    as_column_or_clusters,
+)
 from flower_raco.core.spec.columns import (
     FIRST_SPECIAL,
     Column,
     ListColumn,
     NumberColumn,
     Symbol,
-    as_column,
 )
 from flower_raco.core.spec.costs import Matrix
 from flower_raco.core.spec.external import ExternalOutputs
@@ -53,6 +58,8 @@ MAX_RANGES = 5_000
 MAX_INTERACTIONS = 200
 """The most interactions in a `pairs` model. Each is a feature that a site computes for each row."""
 _MAX_DATE_FORMATS = 10
+_MAX_CLUSTER_COLUMNS = 4
+"""The most columns of clusters in a job. A site encodes its table once more for each."""
 PIECES = 8
 """The number of equal intervals on which an additive model's shape function is linear.
 
@@ -95,7 +102,7 @@ DateFormat = Annotated[
 ]
 Header = Annotated[tuple[Name, ...], Field(max_length=MAX_COLUMNS)]
 """The names of a file's columns in order, for a file without a header row."""
-AnyColumn = Annotated[SerializeAsAny[Column], BeforeValidator(as_column)]
+AnyColumn = Annotated[SerializeAsAny[Column], BeforeValidator(as_column_or_clusters)]
 
 
 class Schema(Settings):
@@ -149,6 +156,8 @@ class Schema(Settings):
     """The cost of each prediction (column) for each label (row). A job's `[costs]` sets it."""
     for_query: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether records store if each number was an integer, a fraction or empty, as queries need."""
+    cluster_search: ClusterSearch | None = optional()
+    """The size of the sums that look for clusters, in the query `cluster`."""
     external: ExternalOutputs | None = optional()
     """The columns with an external model's outputs, which records then hold instead of features."""
     labelled: Annotated[bool, Field(strict=True)] = optional(True)
@@ -186,7 +195,9 @@ class Schema(Settings):
         for role, name in (("label", self.label), ("person", self.person)):
             if name in self.columns:
                 raise ValueError(f"{name!r} is the {role}; take it out of [data.columns]")
-            readers = (entry for entry, column in self.columns.items() if column.source == name)
+            readers = (
+                entry for entry, column in self.stored_columns.items() if column.source == name
+            )
             if name is not None and not (self.for_query and role == "label"):
                 for entry in readers:
                     raise ValueError(f"{entry!r} cannot be from {name!r}, which is the {role}")
@@ -202,7 +213,7 @@ class Schema(Settings):
                 raise ValueError(f"{name!r} is the input, and cannot be another column")
         if self.input and not all(column.categories for column in self.columns.values()):
             raise ValueError("with data.input, columns only define groups, and need categories")
-        declared = self.classes, *(column.declared for column in self.columns.values())
+        declared = self.classes, *(column.declared for column in self.stored_columns.values())
         if (
             sum(len(each.ranges) for each in declared if isinstance(each, MergedCategories))
             > MAX_RANGES
@@ -214,6 +225,21 @@ class Schema(Settings):
                 f"{MAX_FEATURES:,}; declare fewer categories"
                 + (", or use the linear model" if self.curves else "")
             )
+        return self
+
+    @model_validator(mode="after")
+    def _has_usable_clusters(self) -> Self:
+        if len(self.cluster_columns) > _MAX_CLUSTER_COLUMNS:
+            raise ValueError(f"a job may have at most {_MAX_CLUSTER_COLUMNS} columns of clusters")
+        for name, column in self.cluster_columns.items():
+            if column.feature and not self.for_query:
+                raise ValueError(f"{name!r} holds clusters, which define groups and are no feature")
+            if self.input or set(self._clustered_entries(name)) & set(self.columns):
+                raise ValueError(f"the clusters of {name!r} do not fit the job's other columns")
+            width = self.clustered_by(column).width
+            if width > MAX_CLUSTERED_WIDTH:
+                raise ValueError(f"clusters can have at most {MAX_CLUSTERED_WIDTH:,} features")
+            column.forms_for(width)
         return self
 
     @model_validator(mode="after")
@@ -272,8 +298,38 @@ class Schema(Settings):
 
     @property
     def sources(self) -> dict[str, str]:
-        """The table column that each entry of `columns` reads."""
-        return {name: column.reads(name) for name, column in self.columns.items()}
+        """The table column that each entry of `stored_columns` reads."""
+        return {name: column.reads(name) for name, column in self.stored_columns.items()}
+
+    @property
+    def cluster_columns(self) -> dict[str, ClusterColumn]:
+        """The entries of `columns` that are clusters, which no table holds."""
+        return {name: c for name, c in self.columns.items() if isinstance(c, ClusterColumn)}
+
+    @property
+    def stored_columns(self) -> dict[str, Column]:
+        """The entries that read a table's cells. Clustered columns stand in for their clusters."""
+        stored = {n: c for n, c in self.columns.items() if not isinstance(c, ClusterColumn)}
+        for name in self.cluster_columns:
+            stored |= self._clustered_entries(name)
+        return stored
+
+    def _clustered_entries(self, name: str) -> dict[str, Column]:
+        """Return the columns behind one column of clusters, under names of their own."""
+        return {
+            f"{entry} (for {name})": column.model_copy(update={"source": column.reads(entry)})
+            for entry, column in self.cluster_columns[name].columns.items()
+        }
+
+    def clustered_by(self, clusters: ClusterColumn) -> "Schema":
+        """Return the schema that encodes this table's rows as they were when they were clustered.
+
+        Args:
+            clusters: A column of clusters.
+        """
+        kept = "label", "decimal", "thousands", "encoding", "header", "date_format"
+        formats = {key: getattr(self, key) for key in kept}
+        return Schema(**formats, range=(0, 1), columns=clusters.columns, with_indicators=True)
 
     @property
     def names(self) -> list[str]:
@@ -306,7 +362,7 @@ class Schema(Settings):
     @property
     def from_other_models(self) -> list[str]:
         """The table columns that hold an external model's outputs, as features or to validate."""
-        marked = [c.reads(name) for name, c in self.columns.items() if c.model_output]
+        marked = [c.reads(name) for name, c in self.stored_columns.items() if c.model_output]
         return list(dict.fromkeys([*marked, *(self.external.columns if self.external else ())]))
 
     @property

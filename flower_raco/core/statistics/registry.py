@@ -6,6 +6,7 @@ The tests in `tests/statistics/test_additivity.py` run on every entry, including
 from flower_raco.core.statistics import (
     by_group,
     by_site,
+    clusters,
     columns,
     counts,
     interactions,
@@ -53,5 +54,10 @@ STATISTICS: dict[str, type[Statistic]] = {
     "group_moments": by_group.GroupMoments,
     "singles": columns.Singles,
     "pairs": columns.Pairs,
+    "cluster_sizes": clusters.ClusterSizes,
+    "cluster_labels": clusters.ClusterLabels,
+    "cluster_sums": clusters.ClusterSums,
+    "cluster_moments": clusters.ClusterMoments,
+    "cluster_distances": clusters.ClusterDistances,
 }
 """The statistics, by the names that plans and reports store."""

@@ -13,7 +13,7 @@ from flower_raco.core.base.settings import Settings
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.core.spec.strata import START
 from flower_raco.job.capacity import resolutions
-from flower_raco.job.job import SET_BY_THE_MODEL, DescribeRun, Job
+from flower_raco.job.job import SET_BY_THE_MODEL, Job
 from flower_raco.job.planning import hypothetical_plan
 from flower_raco.job.writing import COLUMNS, Comments, Location, job_toml
 from flower_raco.queries.columns import CLEAR_SIGMAS, label_column_name, readable_columns
@@ -74,14 +74,7 @@ class Revision:
             CLEAR_SIGMAS * records.noise, 1
         ):
             data["rows"] = int(float(f"{records.people:.2g}"))
-        epsilon, split = report.epsilon if report.private else None, report.simulated_split
-        run = DescribeRun(
-            id=report.training,
-            epsilon=epsilon,
-            delta=report.delta,
-            person=schema.person,
-            split_by=split.column if split and split.conditions else None,
-        )
+        run = report.as_description("description")
         return self.given.replace(data=data, descriptions=(*self.given.descriptions, run))
 
     @cached_property

@@ -171,7 +171,7 @@ def _not_copied(given: Schema, asked: Schema) -> Iterator[str]:
     """
     copied = {source: name for name, source in asked.sources.items()}
     for name, column in given.columns.items():
-        if name in asked.columns:
+        if name in asked.columns or name in given.cluster_columns:
             continue
         other = copied.get(column.reads(name))
         if other is None:
@@ -205,6 +205,7 @@ def _finest_entries(schema: Schema) -> dict[str, Column]:
     is preferred, and then the entry with the most categories.
     """
     entries = readable_columns(schema)
+    entries = {name: each for name, each in entries.items() if name not in schema.cluster_columns}
     ranked = sorted(entries, key=lambda n: (isinstance(entries[n], NumberColumn), entries[n].width))
     chosen = {entries[name].reads(name): name for name in ranked}.values()
     return {name: column for name, column in entries.items() if name in chosen}

@@ -1,0 +1,1 @@
+"""The query `cluster`, which finds segments of the records."""
