@@ -62,6 +62,24 @@ def test_the_guides_to_validating_and_to_figures_by_site_run(cli):
     assert Run.load("repaired").report["conditional"]
 
 
+@pytest.mark.integration
+def test_the_guides_to_clusters_to_a_delta_of_zero_and_to_the_site_as_the_unit_run(cli):
+    Path("job.toml").write_text(blocks("README.md", "toml")[0])
+    Path("floor.toml").write_text(blocks("docs/clusters.md", "toml")[0])
+    for seed, name in enumerate(["north", "south", "new", "test"]):
+        write_loans(f"{name}.csv", seed)
+    fit("job.toml", "north.csv", out="run")
+    pages = "docs/clusters.md", "docs/pure.md", "docs/site-unit.md"
+    lines = "".join(block for page in pages for block in blocks(page, "sh")).splitlines()
+    commands = [shlex.split(line.split(">")[0], comments=True)[1:] for line in lines]
+    assert [cli(*command).status for command in commands] == [0] * 10
+    for code in (block for page in pages for block in blocks(page, "python")):
+        exec(code, {})
+    assert Run.load("fairer").report["total"]["epsilon"] == 2
+    assert Run.load("strict/pure").report["delta"] == 0
+    assert Run.load("shared").report["person"] == "@site"
+
+
 @pytest.mark.skipif("FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA")
 @pytest.mark.integration
 def test_the_tutorial_leads_from_the_raw_file_to_the_export(tmp_path):
