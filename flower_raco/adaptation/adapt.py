@@ -99,7 +99,10 @@ def adapt(
     if not shared.job.model.family.has_coefficients:
         raise UserError("only a linear or an additive model can be adapted, but this is a network")
     if start.origin.priced and not shared.typed_report.calibration:
-        raise UserError("the run has no calibration of scores; adapting would undo its constraints")
+        outer = "; adapt the run that holds this folder pure/" * shared.typed_report.is_pure
+        raise UserError(
+            f"the run has no calibration of scores; adapting would undo its constraints{outer}"
+        )
     if shared.job.constraints and decisions.decides_by_costs(shared.job.data.costs):
         raise UserError(
             "with more than two classes, adapt takes costs or constraints, but not both"

@@ -37,6 +37,8 @@ def rounded(schema: Schema, model: Floats, means: Floats | None) -> Floats:
         means: The noisy mean of each feature, or None if that is not known.
     """
     model = _with_slopes_in_curves(schema, np.nan_to_num(model))
+    # Shrinking all the logits alike keeps the likeliest class, where cutting one weight would not.
+    model /= max(np.abs(model[:, :-1]).max(initial=0) / WEIGHT_GRID[-1], 1)
     weights = WEIGHT_GRID[_nearest(WEIGHT_GRID, model[:, :-1])]
     lost = 0.0 if means is None else (model[:, :-1] - weights) @ means[:-1]
     return np.column_stack([weights, BIAS_GRID[_nearest(BIAS_GRID, model[:, -1] + lost)]])

@@ -242,8 +242,11 @@ class PrivateStrategy(Coordinator[RunResult]):
         super()._prepare()
         if self.job.needs_start and not self._start:
             raise UserError("churn needs a `column`, or an earlier run to start from (--from)")
-        if not self.job.privacy.delta and self._start and not self._start.run.typed_report.is_pure:
-            raise UserError("with privacy.delta = 0, start from an earlier run's folder pure/")
+        is_pure = self._start.run.typed_report.is_pure if self._start else not self._initial_arrays
+        if not (self.job.privacy.delta or is_pure):
+            raise UserError(
+                "with privacy.delta = 0, start from an earlier run's folder pure/, or from nothing"
+            )
         self._initial = self._initial_parameters(self._initial_arrays)
         self._anchor = {} if self._initial_arrays else anchor_fields(self.job)
         if np.abs(self._initial).max() > LARGEST**0.5 and (self._initial_arrays or self._start):

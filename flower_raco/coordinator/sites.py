@@ -165,6 +165,7 @@ class Sites:
             for name, reply in self._pull(sent):
                 if reply.has_content():
                     replies[name] = reply
+                    self._causes.pop(site_phrase([name]), None)
                     wait.heard()
                 elif reason := _reason_in(reply):
                     self._declined[name] = reason
@@ -256,7 +257,7 @@ class Sites:
         """Keep the cause of a failure that may pass, and log it unless it is the same as before."""
         parts = f"Flower error {reply.error.code}", app_failure(reply.error)
         cause = ": ".join(filter(None, parts))
-        if self._causes.get(whom) != cause:
+        if self._causes.pop(whom, None) != cause:  # Putting it back makes it the latest.
             log.warning("cannot reach %s (%s)", whom, cause)
         self._causes[whom] = cause
 

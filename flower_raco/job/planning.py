@@ -213,7 +213,7 @@ def _stages(
     if custom and not privacy.delta:
         raise UserError(
             "only the training of one model can have privacy.delta = 0; for a frontier, a search, "
-            "a validation or a query, set a delta above 0"
+            "a validation or a query, set a delta above 0, as in --set privacy.delta=1e-5"
         )
     purity = None if privacy.delta else Purity.of(job)
     divide = custom or partial(_training_stages, job, losses)

@@ -11,6 +11,8 @@ that delta <= (e^epsilon - 1) w / K. The result then has the same epsilon, and a
 
 So the weights are rounded to a fixed grid, which makes K finite, and the plan gets the noise for
 that delta. It is far below the smallest double, so only its logarithm is ever computed.
+
+The argument takes the cipher's stream to be truly random, as the argument for the noise does.
 """
 
 import math

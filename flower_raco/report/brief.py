@@ -149,14 +149,16 @@ class Brief:
         seen = "the model and this report" if report.trust == "trusted" else "every message sent"
         seen = "this folder" if report.is_pure else seen
         times = _best_guess(report.stated.epsilon, report.stated.delta)
-        if report.counted:
+        if report.counted and report.is_pure:
+            seen += " and the folders pure/ of the runs behind this model"
+        elif report.counted:
             seen += " and what was released by the runs and data descriptions behind this model"
         sentences = [
             f"Suppose that someone knows all the other records, sees {seen}, and wants to learn "
             f"{secret} used. If that was a coin toss to them before, they can now guess right at "
             f"most {times:g} times in 100."
         ]
-        if report.counted:
+        if report.counted and not report.is_pure:
             sentences.append("This holds against anyone whom none of those runs had to trust.")
         if report.may_omit_expenses:
             sentences.append(

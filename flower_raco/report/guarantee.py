@@ -28,11 +28,17 @@ DRAFTED = (
 )
 """What a guarantee assumes while the job is marked as drafted (its schema was read from data)."""
 _SITE_AS_UNIT = (
-    "The unit of privacy is the site: its whole table is protected against an empty one, and each "
-    "site counts the same however many rows it has. That a site takes part, its column names and "
-    "its max_rows are public. A person is covered as part of one site's table, so changing some of "
-    "a table's rows counts as two steps: emptying it, and filling it again."
+    "The unit of privacy is the site: its whole table is protected against an empty one, and no "
+    "site counts for more than one, however many rows it has. That a site takes part, its column "
+    "names and its max_rows are public. A person is covered as part of one site's table, so "
+    "changing some of a table's rows counts as two steps: emptying it, and filling it again."
 )
+_SAME_SITES = (
+    "Each site's rows were at one single site in each earlier run and query too. That is false if "
+    "sites have merged since, or if a table was split at random again. The earlier cost is then "
+    "higher than the one that is added here."
+)
+"""What a total assumes if the site is the unit. Neither names nor numbers of sites can show it."""
 _NEIGHBOURS = {"add_or_remove": "adding or removing", "replace": "replacing"}
 _MAX_NAMED = 6
 """The most earlier runs and data descriptions that a sentence names. report.json lists them all."""
@@ -183,6 +189,13 @@ class Guarantee(ReportModel):
     def is_pure(self) -> bool:
         """Whether this is the guarantee of a run's folder `pure/`, with a delta of zero."""
         return self.pure is not None and not self.delta
+
+    @property
+    def onlookers(self) -> str:
+        """Those against whom the total cost of several runs holds, in words."""
+        if self.is_pure:
+            return "anyone who sees only the runs' folders pure/"
+        return "anyone whom none of the runs had to trust"
 
     @property
     def protects_sites(self) -> bool:
@@ -344,15 +357,19 @@ class Guarantee(ReportModel):
     def completed(self) -> Self:
         """Return a copy with `stored_total` filled in, and any further `conditions` added.
 
-        Those are assumptions inherited from earlier runs, needed by a simulated split, or needed
-        because more sites ran on stock SuperNodes (whose keys the coordinator can read) than may
-        collude.
+        Those are assumptions inherited from earlier runs, needed by a simulated split or by a total
+        over sites as units, or needed because more sites ran on stock SuperNodes (whose keys the
+        coordinator can read) than may collude.
         """
         update: Json = {}
         inherited = [each for run in self.earlier_runs.values() for each in run.conditions]
         columns = (each.split_by for each in self.descriptions if each.split_by)
         splits = [self.simulated_split, *(SimulatedSplit(column=c, alpha=None) for c in columns)]
         inherited += dict.fromkeys(each for split in splits if split for each in split.conditions)
+        if self.protects_sites and any(split and split.conditions for split in splits):
+            inherited.append("It is public that each of the simulated sites has rows.")
+        if self.protects_sites and self.counted:
+            inherited.append(_SAME_SITES)
         if self._has_too_many_supernodes:
             inherited.append(
                 "The coordinator did not read the SuperNodes' keys. There are more SuperNodes than "
@@ -409,8 +426,11 @@ class Guarantee(ReportModel):
         """A paragraph on what has a delta of zero, if the job asked for that."""
         if not (self.pure and self.private and self.epsilon):
             return []
-        is_trusted = self.trust == "trusted"
-        return [self.pure.note(self.epsilon, is_pure_folder=self.is_pure, is_trusted=is_trusted)]
+        total = "a conditional " * bool(self.conditional) + f"epsilon {self.stated.epsilon:g}"
+        total += f", not counting {count_by_kind(self.uncounted)}," if self.uncounted else ""
+        has_start = bool(self.earlier_runs)
+        note = self.pure.note(self.epsilon, total, is_pure_folder=self.is_pure, has_start=has_start)
+        return [note + " The coordinator also saw the exact sums." * (self.trust == "trusted")]
 
     @property
     def coverage_note(self) -> str:
@@ -438,6 +458,15 @@ class Guarantee(ReportModel):
     @property
     def trust_note(self) -> str:
         """Sentences on who must be trusted, and with what."""
+        pure = (
+            "Delta is 0 only for someone who sees no more than this folder, and so not for the "
+            "coordinator or the sites. The rest of this paragraph is about the tiny delta of the "
+            "noisy sums. "
+        )
+        return pure * self.is_pure + self._whom_the_sums_trust
+
+    @property
+    def _whom_the_sums_trust(self) -> str:
         if self.trust == "trusted":
             return (
                 "The coordinator is trusted: it sees each site's exact sums and adds the noise. "
@@ -490,6 +519,11 @@ class Guarantee(ReportModel):
         )
         if not self.private:
             return shown
+        if self.protects_sites:
+            return (
+                "Some totals keep each site's records apart. Each has the full noise, which is "
+                "sized to hide a site's whole table, so they say next to nothing about that site."
+            )
         return (
             f"{shown} Each has the full noise, so every {self.unit} keeps the guarantee, but the "
             "site itself is not hidden."
@@ -580,8 +614,8 @@ class Guarantee(ReportModel):
         if self.counted:
             yield (
                 f"This run itself costs {self.own.figures}. For anyone whose data are in all of "
-                f"them, the costs add up to {self.stated.figures}. This holds against anyone whom "
-                "none of the runs had to trust."
+                f"them, the costs add up to {self.stated.figures}. This holds against "
+                f"{self.onlookers}."
             )
         for each in self.counted:
             if each.kind == "chain":

@@ -41,22 +41,23 @@ class PureTerms(ReportModel):
             noise_factor=math.sqrt(usual / purity.mu_squared),
         )
 
-    def note(self, epsilon: float, *, is_pure_folder: bool, is_trusted: bool) -> str:
+    def note(self, own: float, pure: str, *, is_pure_folder: bool, has_start: bool) -> str:
         """Return sentences on what has a delta of zero, and on what the coordinator saw.
 
         Args:
-            epsilon: The run's own epsilon.
+            own: The run's own epsilon.
+            pure: The epsilon of the folder `pure/` in words, which includes that of any start.
             is_pure_folder: Whether the sentences are for the folder `pure/` itself.
-            is_trusted: Whether the coordinator added the noise, and so saw exact sums.
+            has_start: Whether the run started from an earlier run's pure model.
         """
         folder = "This folder" if is_pure_folder else "Only the folder pure/"
         rest = "the rest of the run's files" if is_pure_folder else "every other file of the run"
-        seen = "The noisy totals" if is_trusted else "The noisy sums that the coordinator saw"
-        text = (
-            f"{folder} has epsilon {epsilon:g} with a delta of 0. It holds the job, the model's "
+        start = ", besides the pure model that the run started from" * has_start
+        return (
+            f"{folder} has {pure} with a delta of 0. It holds the job, the model's "
             f"{self.weights:,} rounded weights and the verdicts, and nothing else that depends on "
-            f"records. With probability {self.mixing:.1g}, the weights and verdicts are replaced "
-            f"by random ones. {seen}, and {rest}, are not pure: they have epsilon {epsilon:g} at "
-            f"delta 1e{math.ceil(self.log10_delta)}, which ledgers charge as {MIN_DELTA:g}."
+            f"records{start}. With probability {self.mixing:.1g}, the weights and verdicts are "
+            "replaced by random ones. The noisy totals that the coordinator saw, its requests to "
+            f"the sites, and {rest} are not pure: they cost epsilon {own:g} at delta "
+            f"1e{math.ceil(self.log10_delta)}, which ledgers charge at delta {MIN_DELTA:g}."
         )
-        return text + " The trusted coordinator also saw the exact sums." * is_trusted

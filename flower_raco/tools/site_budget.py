@@ -184,16 +184,20 @@ def show_account(account: Json) -> Group:
         return Group(head, "Nothing is spent.")
     rows = map(_row, account["plans"])
     total = f"Spent: epsilon {spent['epsilon']:.4g}, delta {spent['delta']:.3g}"
+    is_mixed = len({plan["person"] for plan in account["plans"]}) > 1
+    mixed = "The runs have different units of privacy, so this sum is no guarantee for any of them."
     return Group(
         head,
         plain(f"{total}; weakest trust mode: {account['weakest_trust']}.", "bold"),
+        *[plain(mixed, "yellow")] * is_mixed,
         "",
-        table(("Training", "Charged (UTC)", "Epsilon", "Delta", "Trust", "Rounds"), rows),
+        table(("Training", "Charged (UTC)", "Epsilon", "Delta", "Unit", "Trust", "Rounds"), rows),
     )
 
 
 def _row(plan: Json) -> tuple[str, ...]:
-    """Format one run's id, date, privacy cost, trust mode and rounds as a table row."""
+    """Format one run's id, date, privacy cost, unit, trust mode and rounds as a table row."""
     cost = f"{plan['epsilon']:.4g}", f"{plan['delta']:g}"
+    unit = plan["person"] or "record"
     rounds = f"{plan['rounds_released']} of {plan['rounds']}"
-    return plan["training"][:12], plan["charged"], *cost, plan["trust"], rounds
+    return plan["training"][:12], plan["charged"], *cost, unit, plan["trust"], rounds

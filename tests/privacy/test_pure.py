@@ -9,6 +9,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from flwr.app import Array, ArrayRecord
 from scipy.special import log_ndtr
 from scipy.stats import chisquare, norm
 
@@ -175,9 +176,21 @@ def test_a_ledger_charges_what_the_coordinator_saw_and_never_a_delta_of_zero(tmp
     assert spent.epsilon < 1
 
 
+@pytest.mark.filterwarnings("ignore::flower_raco.PrivacyWarning")
 def test_a_pure_start_adds_its_epsilon_and_any_other_start_is_refused(run):
     later = fit(pure_job(), table(3000, 1), start=run.pure).pure
     assert (later.report["total"]["epsilon"], later.report["total"]["delta"]) == (2, 0)
+    page = later.files()["report.html"]
+    assert "This folder has epsilon 2 with a delta of 0" in page
+    assert "had to trust" not in page
+    assert "not for the coordinator or the sites" in page
+    seeded = fit(pure_job(), table(300), start=fit(pure_job(), table(300), seed=0).pure).pure
+    assert (
+        "has a conditional epsilon 1, not counting 1 earlier run" in seeded.files()["report.html"]
+    )
+    arrays = ArrayRecord({name: Array(each) for name, each in run.state.items()})
+    with pytest.raises(UserError, match="or from nothing"):
+        RaCO.from_job(pure_job()).start(DeployedGrid({}), arrays, sites=1)
     with pytest.raises(UserError, match="start from an earlier run's folder pure/"):
         fit(pure_job(), ROWS, start=run)
 
@@ -189,6 +202,13 @@ def test_a_resumed_run_has_the_same_pure_model(tmp_path):
     whole = fit(pure_job(), ROWS, seed=1).pure
     np.testing.assert_array_equal(Run.load(tmp_path / "pure").parameters, whole.parameters)
     assert json.loads(Path(tmp_path, "pure", "report.json").read_text())["private"] is False
+
+
+def test_a_weight_beyond_the_grid_shrinks_the_others_with_it():
+    schema = pure_job().data
+    model = np.zeros((1, schema.width))
+    model[0, [0, 2, -1]] = 1024, -8, 4
+    assert purification.rounded(schema, model, None) == pytest.approx(model / 4, rel=0.06)
 
 
 def test_rounding_keeps_a_monotone_curve_in_order_and_the_mean_rows_logit():

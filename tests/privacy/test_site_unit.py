@@ -16,6 +16,7 @@ from flower_raco.job.planning import make_plan
 from helpers import (
     PARITY,
     DeployedGrid,
+    edit,
     exact_sums,
     job,
     make_sites,
@@ -93,6 +94,24 @@ def test_a_real_site_takes_the_unit_only_if_its_site_file_names_it(tmp_path):
         trained.start(DeployedGrid(make_sites(tmp_path / "other", tables)), sites=2)
     with pytest.raises(UserError, match="`person` column is not the one"):
         RaCO.from_job(quick_job()).start(agreed, sites=2)
+
+
+def test_a_total_over_runs_and_a_split_by_a_column_state_what_they_assume():
+    asked, rows = quick_job(data=UNIT), table(300)
+    first = fit(asked, rows, split=20)
+    assert "conditional" not in first.report
+    assert "at one single site" in fit(asked, rows, split=2, start=first).report["conditions"][0]
+    assert "sites has rows" in fit(asked, rows, split="region").report["conditions"][1]
+
+
+def test_a_ledger_says_when_its_runs_have_different_units(cli, tmp_path):
+    paths = make_sites(tmp_path, {"a": table(50)}, person="@site")
+    RaCO.from_job(quick_job(data=UNIT)).start(DeployedGrid(paths), sites=1)
+    assert "different units" not in cli("site", "ledger", "--site", paths["a"]).out
+    edit(paths["a"], 'person = "@site"', "")
+    RaCO.from_job(quick_job()).start(DeployedGrid(paths), sites=1)
+    shown = cli("site", "ledger", "--site", paths["a"]).out
+    assert all(words in shown for words in ("different units", "@site", "record"))
 
 
 def test_the_queries_and_a_validation_count_sites(monkeypatch):
