@@ -15,7 +15,7 @@ from simulations import images
 from simulations.runner import Row, Runner, grid
 
 PRIVACY = {"epsilon": 1.0, "delta": 1e-5}
-_FLOOR, _SEGMENTS = 0.6, 5
+_FLOOR, _SEGMENTS = 0.75, 5
 
 
 class Known(NamedTuple):
@@ -67,7 +67,7 @@ CASES = (*_KNOWN, "planted")
 
 def run(runner: Runner, names: list[str]) -> pd.DataFrame:
     sizes = {name: rows for name, (_, rows) in _KNOWN.items()}
-    sizes["planted"] = 20_000, 5_000
+    sizes["planted"] = 20_000, 5_000, 500
     few, seeds = slice(0, 1 if runner.quick else None), runner.seeds(20)
     points = [
         p for name in names for p in grid(case=[name], rows=list(sizes[name])[few], seed=seeds)

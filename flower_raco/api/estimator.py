@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import PrivacyWarning, UserError, suggestion
 from flower_raco.core.base.settings import in_plain_python
 from flower_raco.core.records.cells import as_frame, stored_values
+from flower_raco.core.spec.clusters import ClusterColumn
 from flower_raco.core.spec.strata import SITE
 from flower_raco.core.spec.weight import Weight
 from flower_raco.job.costs import Costs
@@ -275,6 +277,11 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             is_nested = all(isinstance(own, list | tuple | range) for own in listed)
             is_per_feature = is_nested and len(listed) == len(sensitive)
             each = listed if is_per_feature else [listed] * len(sensitive)
+        if any(_names_clusters(values) for values in each):
+            raise UserError(
+                "RaCOClassifier cannot take clusters as groups; give the result's `job` to `fit`, "
+                "which counts the clustering's privacy cost"
+            )
         pairs = zip(sensitive, each, strict=True)
         return {name: {"categories": values, "feature": False} for name, values in pairs}
 
@@ -345,3 +352,9 @@ def _weights_of(given: ArrayLike, rows: int) -> Floats:
 def _name_of(column: object) -> str:
     """Return the job's name for a sensitive feature that is given by name or by index."""
     return column if isinstance(column, str) else f"sensitive_feature_{column}"
+
+
+def _names_clusters(groups: object) -> bool:
+    """Return whether an entry of `groups` is a job's column of clusters, and lists no values."""
+    folder = groups.get("clusters") if isinstance(groups, Mapping) else None
+    return isinstance(groups, ClusterColumn) or isinstance(folder, str | PathLike)

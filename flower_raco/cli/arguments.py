@@ -67,7 +67,7 @@ Score = Annotated[
 _ROWS = "For synthesize: the rows to write. Default: the private estimate of the row count."
 Rows = Annotated[int | None, option("N", _ROWS, min=1, max=MAX_ROWS)]
 By = Annotated[str | None, option("COL", "For describe: compare the groups of a column, or @site.")]
-K = Annotated[int | None, option("N", "For cluster: the number of clusters.", "--k")]
+K = Annotated[int | None, option("N", "Required for cluster: how many to find, 2 to 100.", "--k")]
 Rank = Annotated[int | None, option("R", "For cluster: find subspaces of this rank, not centres.")]
 Run = Annotated[Path | None, option("RUN", "For validate: the folder of a finished run.", "--run")]
 Predictions = Annotated[str | None, option("COL", "For validate: a model's predicted classes.")]

@@ -217,7 +217,7 @@ def _cluster(
 ) -> None:
     """Find segments of the records, which a job can then use as groups.
 
-    This costs the job's epsilon.
+    Rows are compared by the job's features, and need a valid label. This costs the job's epsilon.
     """
     task = Task(job_file, changes, "cluster", k=k, rank=rank)
     _run(task, data, out, Options(split, images, ledger, resume, seed, device))

@@ -15,6 +15,7 @@ from flower_raco import (
     DataWarning,
     Job,
     RaCO,
+    RaCOClassifier,
     Recall,
     Run,
     UserError,
@@ -102,8 +103,71 @@ def test_a_small_table_with_blanks_and_a_rare_outcome_gives_an_honest_page(rows,
     small = small.assign(age=small["age"].mask(small.index % 5 == 1))
     answer = cluster(JOB, small if rows else [small, small[:0]], k=12, rank=rank, seed=0)
     assert "may be empty" in answer.warnings[0]
-    assert "nothing that stands out" in answer.files()["report.html"]
+    assert "no column differs clearly" in answer.files()["report.html"]
     assert answer.assign(ROWS).between(1, 12).all()
+
+
+def numbers_job(names, **privacy):
+    columns = {name: {"min": 0, "max": 100} for name in names}
+    return {"data": {"label": "y", "classes": [0, 1], "columns": columns}} | {
+        "privacy": {"epsilon": 1.0, "delta": 1e-5} | privacy
+    }
+
+
+def test_rows_with_blanks_are_not_clipped_out_of_a_profile():
+    random = np.random.default_rng(0)
+    is_old, b = random.random(6000) < 0.5, random.normal(50, 3, 6000)
+    rows = pd.DataFrame({"a": random.normal(10 + 80 * is_old, 3), "b": b, "y": 0})
+    rows = rows.assign(b=rows["b"].mask(is_old & (random.random(6000) < 0.3)))
+    texts = " ".join(cluster(numbers_job("ab"), rows, k=2, seed=0).table["sets_it_apart"])
+    shares = [int(each) for each in re.findall(r"b is empty in (\d+)%", texts)]
+    assert max(shares) == pytest.approx(30, abs=3)
+
+
+def test_a_rare_outcomes_share_comes_with_an_interval_that_covers_it():
+    rows, covered = ROWS[:400].assign(ill=(np.arange(400) % 30 == 0).astype(int)), []
+    for seed in range(10):
+        answer = cluster(JOB, rows, k=3, seed=seed)
+        true = rows.groupby(answer.assign(rows))["ill"].mean()
+        known = answer.table.set_index("cluster").assign(true=true).dropna()
+        covered += list((known["share_1"] - known["true"]).abs() <= 2 * known["class_noise"])
+    assert len(covered) > 15
+    assert np.mean(covered) >= 0.9
+    assert re.search(r"1: \d+% to \d+%", answer.files()["report.html"])
+
+
+def test_columns_of_noise_and_constant_columns_are_not_named():
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.integers(200, size=(3000, 3)), columns=[*"uvw"])
+    rows = rows.assign(b=random.uniform(0, 100, 3000), c=50, d=50, y=0)
+    asked = numbers_job("bcd")
+    lines = cluster(asked, rows, k=2, rank=1, seed=0).table["sets_it_apart"]
+    assert set(re.findall("varies most in (.*)", "\n".join(lines))) == {"b"}
+    asked["data"]["columns"] |= {name: {"categories": [*range(200)]} for name in "uvw"}
+    for seed in range(3):
+        texts = " ".join(cluster(asked, rows, k=6, seed=seed).table["sets_it_apart"])
+        assert not re.search(r"\b[uvw] is", texts)
+
+
+@pytest.mark.filterwarnings("ignore::flower_raco.DataWarning")
+def test_a_small_but_clear_difference_is_named():
+    rows = pd.DataFrame({"a": np.resize([2, 8], 200), "y": 0})
+    texts = cluster(numbers_job("a", **EXACT), rows, k=2).table["sets_it_apart"]
+    assert sorted(texts) == ["a is about 2 (all: 5)", "a is about 8 (all: 5)"]
+
+
+def test_a_job_with_no_room_for_more_clusters_is_refused_before_any_round(found):
+    column = found.job.data.columns["cluster"]
+    columns = JOB.data.columns | dict.fromkeys("wxyz", column)
+    full = JOB.replace(data=JOB.data.as_table() | {"columns": columns})
+    with pytest.raises(UserError, match=r"could not be added to this job.*at most 4"):
+        cluster(full, ROWS, k=2, progress=stop_after(1))
+
+
+def test_the_classifier_refuses_clusters_whose_cost_it_would_lose(found):
+    classifier = RaCOClassifier(constraints=[FLOOR], groups={"cluster": {"clusters": "segments"}})
+    with pytest.raises(UserError, match="cannot take clusters"):
+        classifier.fit(ROWS[["age"]], ROWS["ill"], sensitive_features=found.assign(ROWS))
 
 
 def test_a_regression_has_clusters_without_classes():

@@ -31,7 +31,7 @@ MAX_CLUSTERED_WIDTH = 2_000
 
 _LARGEST_COEFFICIENT = 1e12
 _STORED = "<f4"
-"""The type in which a job stores forms. Single precision keeps them within a site's limit."""
+"""The type in which a job stores forms. Single precision halves the size of a plan."""
 
 Rank = Annotated[int, Field(strict=True, ge=0, le=MAX_RANK)]
 
@@ -147,4 +147,6 @@ def as_column_or_clusters(given: Any) -> Any:
         given: The entry. Anything but a mapping is returned unchanged, for pydantic to validate.
     """
     is_clusters = isinstance(given, Mapping) and ClusterColumn.claims(given)
+    if is_clusters and "forms" not in given:
+        raise ValueError('`clusters` must name the --out folder of `cluster`, as in "segments"')
     return ClusterColumn.model_validate(given) if is_clusters else as_column(given)

@@ -6,11 +6,13 @@ Encoding uses the schema and nothing else, so it learns nothing from the private
 import encodings
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from encodings.aliases import aliases
 from functools import cached_property
+from itertools import chain
 from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, Self
 
@@ -231,10 +233,11 @@ class Schema(Settings):
     def _has_usable_clusters(self) -> Self:
         if len(self.cluster_columns) > _MAX_CLUSTER_COLUMNS:
             raise ValueError(f"a job may have at most {_MAX_CLUSTER_COLUMNS} columns of clusters")
+        entries = Counter(chain(self.columns, *map(self._clustered_entries, self.cluster_columns)))
         for name, column in self.cluster_columns.items():
             if column.feature and not self.for_query:
                 raise ValueError(f"{name!r} holds clusters, which define groups and are no feature")
-            if self.input or set(self._clustered_entries(name)) & set(self.columns):
+            if self.input or any(entries[each] > 1 for each in self._clustered_entries(name)):
                 raise ValueError(f"the clusters of {name!r} do not fit the job's other columns")
             width = self.clustered_by(column).width
             if width > MAX_CLUSTERED_WIDTH:

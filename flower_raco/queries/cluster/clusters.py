@@ -11,10 +11,11 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.records.embedding import Folder
 from flower_raco.core.records.reading import Source
 from flower_raco.core.spec.clusters import ClusterColumn, forms_text
+from flower_raco.core.spec.schema import Schema
 from flower_raco.inspection.embedding import PredictionEmbedder
 from flower_raco.inspection.sources import read_source
 from flower_raco.job.clusters import CLUSTERS_FILE, CLUSTERS_VERSION
-from flower_raco.job.job import Job
+from flower_raco.job.job import DescribeRun, Job
 from flower_raco.queries.base import Answer
 from flower_raco.queries.cluster.profiles import Profiles
 from flower_raco.report import html, text
@@ -23,6 +24,8 @@ from flower_raco.run.folder import JOB, PAGE
 
 _COMMON_CLASSES = 3
 """The most classes whose shares the page and the terminal show for a cluster."""
+_SHOWN_NOISE = 0.01
+"""The least uncertainty for which a share is shown as an interval."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,23 +63,15 @@ class Clusters(Answer):
             profiles: What the last round says of each cluster.
             forms: The clusters, as the sites applied them in that round.
         """
-        queries = *job.descriptions, report.as_description("clustering")
-        column = ClusterColumn(
-            clusters=len(forms),
-            rank=forms.shape[1] - 1,
-            columns=profiles.schema.columns,
-            queries=tuple(each.model_dump(exclude_none=True) for each in queries),
-            drafted=job.data.drafted,
-            forms=forms_text(forms),
-        )
-        name = "cluster"
-        while name in (*job.data.columns, *job.data.names):
-            name += "'"
-        data = job.data.as_table() | {"columns": job.data.columns | {name: column}}
-        return cls(profiles.table(), report, job.replace(data=data), name, _warnings(profiles))
+        query = report.as_description("clustering")
+        clustered, name = with_clusters(job, profiles.schema, forms, query)
+        return cls(profiles.table(), report, clustered, name, _warnings(profiles))
 
     def assign(self, table: Source, *, images: Folder = None) -> "pd.Series[int]":
         """Return each row's cluster, counting from 1. This runs locally, and costs no privacy.
+
+        A later job that reads these numbers as an ordinary column leaves the clustering out of its
+        total cost. Use `job` for that instead.
 
         Args:
             table: A data frame or a file with the columns that were clustered. It needs no label.
@@ -107,15 +102,25 @@ class Clusters(Answer):
         """Return each cluster's row of `table`, with a text on its commonest classes."""
         shares = self.table.filter(regex="^share_").rename(columns=lambda name: name[6:])
 
-        def classes(row: "pd.Series[float]") -> str:
+        def classes(row: "pd.Series[float]", noise: float) -> str:
             common = row.dropna() if len(row) == 2 else row.dropna().nlargest(_COMMON_CLASSES)
-            return ", ".join(f"{name}: {share:.0%}" for name, share in common.items())
+            texts = (f"{name}: {_share_text(share, noise)}" for name, share in common.items())
+            return ", ".join(texts) or "unknown"
 
-        texts = [classes(row) or "unknown" * len(row.index[:1]) for _, row in shares.iterrows()]
+        texts = [
+            classes(row, self.table["class_noise"][at]) if len(row) else ""
+            for at, (_, row) in enumerate(shares.iterrows())
+        ]
         return self.table.assign(classes=texts).to_dict("records")  # type: ignore[return-value]
 
     def _shown(self) -> list[RenderableType]:
-        titles = "Cluster", "Size", "Share", self.job.data.label, "What sets it apart"
+        titles = (
+            "Cluster",
+            self.guarantee.units.capitalize(),
+            "Share",
+            self.job.data.label,
+            "What sets it apart",
+        )
         rows = (
             (
                 row["cluster"],
@@ -127,6 +132,40 @@ class Clusters(Answer):
             for row in self._rows()
         )
         return [text.table(titles, rows), *(text.plain(each, "yellow") for each in self.warnings)]
+
+
+def with_clusters(job: Job, schema: Schema, forms: Floats, query: DescribeRun) -> tuple[Job, str]:
+    """Return a job with some clusters as one more group column, and that column's name.
+
+    Args:
+        job: The job as the user wrote it.
+        schema: The schema that the sites were sent.
+        forms: The clusters.
+        query: The query that found them.
+
+    Raises:
+        UserError: If the job would then exceed a limit.
+    """
+    column = {
+        "clusters": len(forms),
+        "rank": forms.shape[1] - 1,
+        "columns": schema.columns,
+        "queries": [each.model_dump(exclude_none=True) for each in (*job.descriptions, query)],
+        "drafted": job.data.drafted,
+        "forms": forms_text(forms),
+    }
+    name = "cluster"
+    while name in (*job.data.columns, *job.data.names):
+        name += "'"
+    columns = {**job.data.columns, name: column}
+    return job.replace(data=job.data.as_table() | {"columns": columns}), name
+
+
+def _share_text(share: float, noise: float) -> str:
+    """Return a noisy share as a percentage or, if its noise would show, as a 95% interval."""
+    if 2 * noise < _SHOWN_NOISE:
+        return f"{share:.0%}"
+    return f"{max(share - 2 * noise, 0):.0%} to {min(share + 2 * noise, 1):.0%}"
 
 
 def _warnings(profiles: Profiles) -> list[str]:

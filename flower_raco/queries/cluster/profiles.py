@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.base.errors import listing
@@ -16,10 +17,12 @@ from flower_raco.queries.columns import CLEAR_SIGMAS
 _TRAITS_SHOWN = 3
 """The most columns that are named as setting a cluster apart."""
 _LEAST_DIFFERENCE = 0.1
-"""The least difference that is worth naming: in a share, or in a twentieth of a number's range."""
+"""The least difference, in features, that is worth naming after a cluster's largest."""
 _MOST_SHARE_NOISE = 0.25
 """A class's share is left out if the standard deviation of its noise is above this."""
-NOTHING_CLEAR = "nothing that stands out from the noise"
+_FALSE_TRAITS = 0.025
+"""About how likely it is that noise alone makes any cluster seem to have more of some feature."""
+NOTHING_CLEAR = "no column differs clearly"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +43,8 @@ class Profiles:
     """Each cluster's mean features."""
     mean_noise: Floats
     """For each cluster, the standard deviation of the noise in each of its means."""
-    bases: Floats | None
-    """Each cluster's subspace, as (clusters, rank, features), or None for k-means."""
+    spreads: Floats | None
+    """Each subspace's sum of squares of each feature, over its noise. It is None for k-means."""
 
     @classmethod
     def of(
@@ -51,7 +54,7 @@ class Profiles:
         sigmas: Mapping[str, float],
         centres: Floats,
         radius: float,
-        bases: Floats | None,
+        spreads: Floats | None,
         has_classes: bool,
     ) -> Self:
         """Return the profiles that the last round's sums give.
@@ -62,7 +65,7 @@ class Profiles:
             sigmas: The standard deviation of the noise in each statistic's numbers.
             centres: The points from which the rows' offsets were taken.
             radius: The norm to which the offsets were clipped.
-            bases: Each cluster's subspace, or None for k-means.
+            spreads: Each subspace's sums of squares over their noise, or None for k-means.
             has_classes: Whether the job's label has classes, and is not a number.
         """
         labels, label_sigma = sums["cluster_labels"], sigmas["cluster_labels"]
@@ -74,7 +77,8 @@ class Profiles:
         means = centres + scale[:, None] * sums["cluster_sums"][:, :-1]
         classes = labels.clip(min=0)[:, : None if has_classes else 0]
         noise = scale * sigmas["cluster_sums"]
-        return cls(schema, sizes.clip(min=0), size_noise, classes, label_sigma, means, noise, bases)
+        sizes = sizes.clip(min=0)
+        return cls(schema, sizes, size_noise, classes, label_sigma, means, noise, spreads)
 
     @property
     def is_clear(self) -> Mask:
@@ -86,6 +90,10 @@ class Profiles:
         totals = self.classes.sum(axis=1, keepdims=True)
         is_known = (self.class_noise < _MOST_SHARE_NOISE * self.sizes[:, None]) & (totals > 0)
         shares = np.divide(self.classes, totals, np.full_like(self.classes, np.nan), where=is_known)
+        # A share's noise is that of its own count, less its share of the noise in the total.
+        count = self.classes.shape[1]
+        factors = np.sqrt((1 - shares) ** 2 + shares**2 * (count - 1)).max(axis=1, initial=1)
+        noise = factors * self.class_noise / np.maximum(self.sizes, 1)
         names = (f"share_{value}" for value in self.schema.classes)
         columns = {
             "cluster": np.arange(1, len(self.sizes) + 1),
@@ -93,6 +101,7 @@ class Profiles:
             "size_noise": round(self.size_noise, 1),
             "share": (self.sizes / max(self.sizes.sum(), 1)).round(4),
             **dict(zip(names, shares.T.round(4), strict=False)),
+            **({"class_noise": noise.round(4)} if count else {}),
             "sets_it_apart": [self.traits(index) for index in range(len(self.sizes))],
         }
         return pd.DataFrame(columns)
@@ -109,13 +118,22 @@ class Profiles:
         overall = weights @ self.means
         # The overall mean includes this cluster, so their difference has less of its noise.
         noises = (np.eye(len(weights))[cluster] - weights) * self.mean_noise
-        least = max(CLEAR_SIGMAS * float(np.linalg.norm(noises)), _LEAST_DIFFERENCE)
+        least = self._clear_sigmas * float(np.linalg.norm(noises))
         found = [
             max(self._differences(name, column, self.means[cluster], overall), default=(0.0, ""))
             for name, column in self.schema.columns.items()
         ]
-        texts = [text for size, text in sorted(found, reverse=True)[:_TRAITS_SHOWN] if size > least]
+        texts = [
+            text
+            for place, (size, text) in enumerate(sorted(found, reverse=True)[:_TRAITS_SHOWN])
+            if size > max(least, _LEAST_DIFFERENCE * (place > 0))
+        ]
         return "; ".join([*texts, *self._spread(cluster)]) or NOTHING_CLEAR
+
+    @property
+    def _clear_sigmas(self) -> float:
+        """How many standard deviations are clear, given how many means are searched for them."""
+        return max(CLEAR_SIGMAS, -float(ndtri(_FALSE_TRAITS / self.means.size)))
 
     def _differences(
         self, name: str, column: Column, own: Floats, overall: Floats
@@ -146,13 +164,19 @@ class Profiles:
             yield from (each for each, more in zip(shares, is_more, strict=False) if more)
 
     def _spread(self, cluster: int) -> Iterator[str]:
-        """Yield a text on the columns along which a cluster's subspace lies, if it has one."""
-        if self.bases is None:
+        """Yield a text on the columns in which a subspace's rows clearly vary most."""
+        if self.spreads is None:
             return
-        loadings = (self.bases[cluster] ** 2).sum(axis=0)
-        by_column = {name: loadings[at].sum() for name, at in self.schema.feature_slices.items()}
-        strongest = sorted(by_column, key=by_column.__getitem__, reverse=True)[:_TRAITS_SHOWN]
-        yield f"it varies most in {listing(strongest)}"
+        clear = np.where(self.spreads[cluster] > self._clear_sigmas, self.spreads[cluster], 0)
+        by_column = {
+            name: clear[span].sum()
+            for name, span in self.schema.feature_slices.items()
+            if not isinstance(self.schema.columns[name], PretrainedColumn)
+        }
+        half = max(by_column.values(), default=0) / 2
+        ranked = sorted(by_column, key=by_column.__getitem__, reverse=True)[:_TRAITS_SHOWN]
+        if strongest := [name for name in ranked if by_column[name] > half]:
+            yield f"it varies most in {listing(strongest)}"
 
 
 def _mean_amount(column: NumberColumn, means: Floats, span: slice, indicators: slice) -> str | None:

@@ -9,14 +9,15 @@ from flower_raco.analysis import Sums, saved
 from flower_raco.budget import release
 from flower_raco.core.base.arrays import Arrays, Floats, Mask
 from flower_raco.core.base.errors import UserError
+from flower_raco.core.privacy.accounting import USUAL_DELTA
 from flower_raco.core.privacy.plan import Plan, Release, Role, Stage
 from flower_raco.core.spec.clusters import MAX_CLUSTERS, MAX_RANK, ClusterSearch, as_stored
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.clusters import distance_edges
-from flower_raco.job.job import Job
+from flower_raco.job.job import DescribeRun, Job
 from flower_raco.queries.base import Query
-from flower_raco.queries.cluster.clusters import Clusters
+from flower_raco.queries.cluster.clusters import Clusters, with_clusters
 from flower_raco.queries.cluster.profiles import Profiles
 from flower_raco.queries.cluster.searches import STEPS, KMeans, KSubspaces, Search, StepSums
 from flower_raco.queries.columns import CLEAR_SIGMAS, MIN_NOISE, ONE_CLASS
@@ -33,7 +34,7 @@ _SUBSPACE_STEPS = {"cluster_sizes": 0.02, "cluster_moments": 0.7}
 _PROFILE = {"cluster_sizes": 0.03, "cluster_labels": 0.07, "cluster_sums": 0.12}
 """The shares for the last round, which measures the clusters that were found."""
 _PROFILE_RADIUS = 1.5
-"""The radius for measuring means, over the rows' typical distance. Few rows are then clipped."""
+"""The least radius for measuring means, over the rows' typical distance."""
 _NEGLIGIBLE_NOISE = 0.003
 """Noise in a cluster's mean that its profile hardly shows. A radius may grow until it has this."""
 
@@ -72,7 +73,8 @@ class Cluster(Query):
             rank: The dimensions of each cluster's subspace, or None for k-means.
 
         Raises:
-            UserError: If `k` or `rank` is invalid, or the job has no table's features.
+            UserError: If `k` or `rank` is invalid, or the job has no table's features or no room
+                for one more column of clusters.
         """
         count = _checked(k, "k, the number of clusters,", 2, MAX_CLUSTERS)
         dimensions = 0 if rank is None else _checked(rank, "rank", 1, MAX_RANK)
@@ -97,6 +99,12 @@ class Cluster(Query):
         amounts = asked.data.width - 1 - len(asked.data.all_indicators)
         if dimensions >= amounts:
             raise UserError(f"rank must be below the number of features, which is {amounts}")
+        # The answer holds a job with the clusters. If that would be refused, spend nothing.
+        forms = np.zeros((count, 1 + dimensions, asked.data.width))
+        try:
+            with_clusters(job, asked.data, forms, DescribeRun(id="0" * 32, delta=USUAL_DELTA))
+        except UserError as error:
+            raise UserError(f"the clusters could not be added to this job: {error}") from None
         return asked
 
     @classmethod
@@ -172,7 +180,9 @@ class Cluster(Query):
             return typical if is_search else _PROFILE_RADIUS * typical
         average = float(self.search.sizes[: self.search.count].mean())
         affordable = _NEGLIGIBLE_NOISE * average / self._sigma(release, "cluster_sums")
-        return max(_PROFILE_RADIUS * typical, min(affordable, float(edges[-1])))
+        # Clipping rows that the histogram shows, such as those with blanks, would bias the means.
+        furthest = edges[min(np.flatnonzero(self.distances)[-1], len(edges) - 1)]
+        return float(max(_PROFILE_RADIUS * typical, furthest, min(affordable, edges[-1])))
 
     def _sigma(self, release: Release, statistic: str) -> float:
         return max(self.plan.sigma(release, statistic), MIN_NOISE)
@@ -191,9 +201,12 @@ class Cluster(Query):
         last, count = self.plan.release_in(self.plan.rounds), self.search.count
         sums = {name: values[:count] for name, values in self.profile.items()}
         sigmas = {name: self._sigma(last, name) for name in sums}
-        bases = self.search.bases[:count] if isinstance(self.search, KSubspaces) else None
+        spreads = None
+        if isinstance(self.search, KSubspaces):
+            sigma = self._sigma(self.plan.release_in(self.plan.rounds - 1), "cluster_moments")
+            spreads = self.search.moments[:count].diagonal(axis1=1, axis2=2) / sigma
         centres, radius = self.search.centres[:count], self._radius(last)
-        return Profiles.of(self.plan.data, sums, sigmas, centres, radius, bases, has_classes)
+        return Profiles.of(self.plan.data, sums, sigmas, centres, radius, spreads, has_classes)
 
 
 def _checked(given: object, what: str, least: int, most: int) -> int:
