@@ -20,6 +20,7 @@ from flower_raco.coordinator.checkpoint import read_checkpoint, write_checkpoint
 from flower_raco.core.base.arrays import pack, unpack
 from flower_raco.core.encoders import cache
 from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.records import Records
 from flower_raco.core.statistics.counts import STANDARD_EDGES
 from flower_raco.inspection.checks import read_checked
@@ -381,3 +382,23 @@ def test_a_serving_site_finishes_on_its_approval_and_snapshot(tmp_path):
 def test_a_cache_keeps_its_embeddings(tmp_path):
     with cache.open_cache(copied(tmp_path, "checkpoint-5") / "embeddings", "made-up") as known:
         assert known.get(b"cell").tolist() == [0.5, -0.25]
+
+
+@pytest.mark.parametrize("name", ["segmented", "strict/pure", "sites"])
+def test_runs_with_clusters_a_delta_of_zero_or_sites_as_units_predict_as_they_did(name):
+    folder = FIXTURES / "release-0.6"
+    run, expected = Run.load(folder / name), pd.read_csv(folder / "expected.csv")[name]
+    np.testing.assert_allclose(run.predict(folder / "rows.csv")["probability_yes"], expected)
+    assert run.typed_report.total.model_dump() == run.report["total"]
+    assert Run.load(folder / "strict").pure.report["delta"] == 0
+
+
+@pytest.mark.parametrize("name", ["centres", "subspaces"])
+def test_stored_clusters_hold_the_rows_that_they_did(name):
+    folder = FIXTURES / "release-0.6"
+    named = job(data={"columns": {"cluster": {"clusters": str(folder / name)}}})
+    expected = pd.read_csv(folder / "expected.csv")[name]
+    for each in (named, Job.load(folder / name / "job.toml")):
+        parsed = ParsedTable(pd.read_csv(folder / "rows.csv"), each.data)
+        assert (parsed.column("cluster") + 1).tolist() == expected.tolist()
+        assert [(cost.kind, cost.epsilon) for cost in each.descriptions] == [("clustering", 1)]
