@@ -15,7 +15,18 @@ import pandas as pd
 import pytest
 from scipy.special import logit
 
-from flower_raco import Job, RaCO, Run, UserError, describe, fit, frontier, synthesize, tune
+from flower_raco import (
+    Job,
+    RaCO,
+    Run,
+    UserError,
+    cluster,
+    describe,
+    fit,
+    frontier,
+    synthesize,
+    tune,
+)
 from flower_raco.coordinator.checkpoint import read_checkpoint, write_checkpoint
 from flower_raco.core.base.arrays import pack, unpack
 from flower_raco.core.encoders import cache
@@ -402,3 +413,20 @@ def test_stored_clusters_hold_the_rows_that_they_did(name):
         parsed = ParsedTable(pd.read_csv(folder / "rows.csv"), each.data)
         assert (parsed.column("cluster") + 1).tolist() == expected.tolist()
         assert [(cost.kind, cost.epsilon) for cost in each.descriptions] == [("clustering", 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "ask", "changes"),
+    [
+        ("stopped", fit, []),
+        ("stopped-pure", fit, ["privacy.delta=0"]),
+        ("stopped-cluster", partial(cluster, k=2), []),
+    ],
+)
+def test_a_checkpoint_of_version_7_finishes_its_own_plan(tmp_path, name, ask, changes):
+    folder = copied(tmp_path, "release-0.6")
+    manifest, _ = read_checkpoint(folder / name / "checkpoint.safetensors")
+    asked = Job.load(folder / "job.toml", changes)
+    report = ask(asked, folder / "rows.csv", split=2, out=folder / name, resume=True).report
+    assert (report["training"], report["epsilon"]) == (manifest.training, 20)
+    assert (folder / name / "pure").exists() == bool(changes)
