@@ -250,6 +250,7 @@ class SiteBound:
             value = _exactly(estimate.rates.values[index] if has_records[index] else None)
             size = round(sizes[index])
             rates.append(GroupRate(rate=rate.what, group=rate.group, size=size, **value))
+        counted = schema.model_copy(update={"person": schema.person_column})  # Rows, not sites.
         return ConstraintResult(
             name=constraint.name,
             limit="at most" if constraint.sign > 0 else "at least",
@@ -259,7 +260,7 @@ class SiteBound:
             on="records",
             worst=worst,
             rates=rates,
-            **scope_of(estimate, exact, schema, sites=1),
+            **scope_of(estimate, exact, counted, sites=1),
             advice=" ".join(advice) or None,
         )
 

@@ -45,7 +45,7 @@ def model_of(run: Run) -> onnx.ModelProto:
     logits = exported_logits(run.job.model.family, graph, run, inputs)
     _add_outputs(graph, logits, schema, report.calibration)
     if schema.classes and not report.calibration:
-        why = "a folder pure/ may hold none" if report.is_pure else "it was saved without one"
+        why = "a folder pure/ holds none" if report.is_pure else "it was saved without one"
         if run.job.strategy.name == "qop":
             why = "QOP did not evaluate its model"
         what = "the ONNX file has no `risk` output, and its `probabilities` are the raw `scores`"

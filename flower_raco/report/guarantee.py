@@ -412,7 +412,7 @@ class Guarantee(ReportModel):
         conditions = () if self.epsilon is None else self.conditions
         assumed = [f"This conditional epsilon assumes: {each}" for each in conditions]
         notes = (
-            _SITE_AS_UNIT * self.protects_sites,
+            _SITE_AS_UNIT * (self.protects_sites and self.epsilon is not None),
             self.supernode_note,
             self.delta_note,
             self.breakdown,
@@ -521,8 +521,8 @@ class Guarantee(ReportModel):
             return shown
         if self.protects_sites:
             return (
-                "Some totals keep each site's records apart. Each has the full noise, which is "
-                "sized to hide a site's whole table, so they say next to nothing about that site."
+                "Some totals keep each site's records apart. Each has the full noise, so each "
+                "site's whole table keeps the guarantee."
             )
         return (
             f"{shown} Each has the full noise, so every {self.unit} keeps the guarantee, but the "

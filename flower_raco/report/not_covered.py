@@ -28,7 +28,7 @@ NOT_COVERED = {
     "encoders are tested for this on synthetic records, but a test is not a proof.",
     "The published QOP algorithm, unless its conditions hold": "Its report lists the conditions, "
     "and marks its epsilon as conditional.",
-    "Other training runs on the same records": "A report's total counts only the data descriptions "
+    "Other training runs on the same records": "A report's total counts only the private queries "
     "and earlier runs that its result builds on. A site's ledger, its account of privacy spent, "
     "counts everything that was charged to it.",
     "What is shown to the data owner": "This means the exact results of --test and evaluate, a "

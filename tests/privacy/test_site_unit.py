@@ -71,6 +71,9 @@ def test_the_report_names_the_unit_and_a_site_adapts_the_model_on_its_own_rows()
     shared = fit(job(data=UNIT, epsilon=8.0), table(6000), split=150)
     adapted = adapt(shared, own)
     assert not adapted.report["private"]
+    bounded = " ".join(repr(adapt(run, own)).split())
+    assert "counting rows" in bounded
+    assert "is protected against an empty one" not in bounded
     assert adapted.evaluate(own)["records"] == 800
     assert (
         adapted.evaluate(own)["accuracy"]["estimate"]

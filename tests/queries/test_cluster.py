@@ -136,6 +136,18 @@ def test_a_rare_outcomes_share_comes_with_an_interval_that_covers_it():
     assert re.search(r"1: \d+% to \d+%", answer.files()["report.html"])
 
 
+@pytest.mark.filterwarnings("ignore::flower_raco.DataWarning")
+def test_absent_classes_take_no_share_from_the_one_that_a_cluster_has():
+    asked, covered = numbers_job("a"), []
+    asked["data"]["classes"] = [*range(77)]
+    rows = pd.DataFrame({"a": np.resize([10, 90], 5000), "y": np.resize([0, 0, 0, 1], 5000)})
+    for seed in range(10):
+        found = cluster(asked, rows, k=2, seed=seed).table
+        errors = np.abs(np.sort(found["share_0"]) - [0.5, 1])
+        covered += list(errors <= 2 * found["class_noise"])
+    assert np.mean(covered) >= 0.9
+
+
 def test_columns_of_noise_and_constant_columns_are_not_named():
     random = np.random.default_rng(0)
     rows = pd.DataFrame(random.integers(200, size=(3000, 3)), columns=[*"uvw"])

@@ -16,8 +16,8 @@ from flower_raco.queries.columns import CLEAR_SIGMAS
 
 _TRAITS_SHOWN = 3
 """The most columns that are named as setting a cluster apart."""
-_LEAST_DIFFERENCE = 0.1
-"""The least difference, in features, that is worth naming after a cluster's largest."""
+_LEAST_FIRST_DIFFERENCE, _LEAST_DIFFERENCE = 0.02, 0.1
+"""The least differences, in features, that are worth naming: a cluster's largest, and any other."""
 _MOST_SHARE_NOISE = 0.25
 """A class's share is left out if the standard deviation of its noise is above this."""
 _FALSE_TRAITS = 0.025
@@ -36,9 +36,9 @@ class Profiles:
     size_noise: float
     """The standard deviation of the noise in each size."""
     classes: Floats
-    """Each cluster's number of people of each class. It has no columns for a regression."""
+    """Each cluster's people of each class, which may be negative. A regression has no columns."""
     class_noise: float
-    """The standard deviation of the noise in each of `classes`."""
+    """The standard deviation of the noise in each class's released count."""
     means: Floats
     """Each cluster's mean features."""
     mean_noise: Floats
@@ -75,7 +75,9 @@ class Profiles:
         size_noise = float(weights.sum() ** -0.5)
         scale = radius / np.maximum(sizes, max(size_noise, 1.0))
         means = centres + scale[:, None] * sums["cluster_sums"][:, :-1]
-        classes = labels.clip(min=0)[:, : None if has_classes else 0]
+        # Clipping the counts at 0 here would let each absent class take a share from the others.
+        classes = labels + (sizes - labels.sum(axis=1))[:, None] / labels.shape[1]
+        classes = classes[:, : None if has_classes else 0]
         noise = scale * sigmas["cluster_sums"]
         sizes = sizes.clip(min=0)
         return cls(schema, sizes, size_noise, classes, label_sigma, means, noise, spreads)
@@ -87,13 +89,12 @@ class Profiles:
 
     def table(self) -> pd.DataFrame:
         """Return a row for each cluster. A share that noise hides is NaN."""
-        totals = self.classes.sum(axis=1, keepdims=True)
-        is_known = (self.class_noise < _MOST_SHARE_NOISE * self.sizes[:, None]) & (totals > 0)
-        shares = np.divide(self.classes, totals, np.full_like(self.classes, np.nan), where=is_known)
-        # A share's noise is that of its own count, less its share of the noise in the total.
-        count = self.classes.shape[1]
-        factors = np.sqrt((1 - shares) ** 2 + shares**2 * (count - 1)).max(axis=1, initial=1)
-        noise = factors * self.class_noise / np.maximum(self.sizes, 1)
+        count, sizes = self.classes.shape[1], np.maximum(self.sizes, 1)
+        is_known = self.class_noise < _MOST_SHARE_NOISE * self.sizes
+        shares = np.where(is_known[:, None], (self.classes / sizes[:, None]).clip(0, 1), np.nan)
+        # A share has the noise of its count and of the size. The second is largest at 100%.
+        others = 1 - 1 / max(count, 1)
+        noise = np.sqrt(others * self.class_noise**2 + (others * self.size_noise) ** 2) / sizes
         names = (f"share_{value}" for value in self.schema.classes)
         columns = {
             "cluster": np.arange(1, len(self.sizes) + 1),
@@ -126,7 +127,7 @@ class Profiles:
         texts = [
             text
             for place, (size, text) in enumerate(sorted(found, reverse=True)[:_TRAITS_SHOWN])
-            if size > max(least, _LEAST_DIFFERENCE * (place > 0))
+            if size > max(least, _LEAST_DIFFERENCE if place else _LEAST_FIRST_DIFFERENCE)
         ]
         return "; ".join([*texts, *self._spread(cluster)]) or NOTHING_CLEAR
 
