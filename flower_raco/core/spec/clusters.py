@@ -145,6 +145,9 @@ def as_column_or_clusters(given: Any) -> Any:
 
     Args:
         given: The entry. Anything but a mapping is returned unchanged, for pydantic to validate.
+
+    Raises:
+        ValueError: If the entry is invalid.
     """
     is_clusters = isinstance(given, Mapping) and ClusterColumn.claims(given)
     if is_clusters and "forms" not in given:

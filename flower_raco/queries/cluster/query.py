@@ -19,7 +19,7 @@ from flower_raco.job.job import DescribeRun, Job
 from flower_raco.queries.base import Query
 from flower_raco.queries.cluster.clusters import Clusters, with_clusters
 from flower_raco.queries.cluster.profiles import Profiles
-from flower_raco.queries.cluster.searches import STEPS, KMeans, KSubspaces, Search, StepSums
+from flower_raco.queries.cluster.searches import STEPS, KMeans, KSubspaces, LloydSearch, StepSums
 from flower_raco.queries.columns import CLEAR_SIGMAS, MIN_NOISE, ONE_CLASS
 from flower_raco.report.report import QueryReport
 from flower_raco.strategies.monotone import without_order
@@ -47,7 +47,8 @@ class Cluster(Query):
         sites: The names of the sites that take part.
     """
 
-    search: Search = saved("search")
+    search: LloydSearch = saved("search")
+    """The search, which holds the clusters so far."""
     mean: Floats = saved("mean")
     """The noisy mean of the features, without the constant."""
     distances: Floats = saved("distances")

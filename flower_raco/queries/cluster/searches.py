@@ -54,7 +54,7 @@ class StepSums(NamedTuple):
     """The norm to which the offsets were clipped."""
 
 
-class Search(Stateful, ABC):
+class LloydSearch(Stateful, ABC):
     """A search for clusters in the space of the features, without the constant.
 
     Args:
@@ -131,10 +131,14 @@ class Search(Stateful, ABC):
         return np.asarray(drawn / np.linalg.norm(drawn, axis=-1, keepdims=True))
 
 
-class KMeans(Search):
+class KMeans(LloydSearch):
     """k-means that begins with up to three times as many centres as it needs, and merges them.
 
     The spare centres keep it out of most local minima, and let it see a small cluster.
+
+    Args:
+        shape: The size of the plan's sums.
+        features: The number of features.
     """
 
     variances: Floats = saved("variances")
@@ -207,11 +211,15 @@ class KMeans(Search):
             sizes[[small, large]] = sizes[large] / 2
 
 
-class KSubspaces(Search):
+class KSubspaces(LloydSearch):
     """Finds subspaces through the mean row. Each is the top eigenvectors of its rows' moments.
 
     The rows are first assigned to lines, and then to up to twice as many subspaces as are needed,
     which are merged. Each of the two avoids local minima that the other does not.
+
+    Args:
+        shape: The size of the plan's sums.
+        features: The number of features.
     """
 
     bases: Floats = saved("bases")
