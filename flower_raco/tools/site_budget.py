@@ -185,7 +185,10 @@ def show_account(account: Json) -> Group:
     rows = map(_row, account["plans"])
     total = f"Spent: epsilon {spent['epsilon']:.4g}, delta {spent['delta']:.3g}"
     is_mixed = len({plan["person"] for plan in account["plans"]}) > 1
-    mixed = "The runs name different units of privacy. Unless those are one, this sum bounds none."
+    mixed = (
+        "The runs name different units of privacy. Unless the names mean the same unit, this sum "
+        "is not a guarantee for any of them."
+    )
     return Group(
         head,
         plain(f"{total}; weakest trust mode: {account['weakest_trust']}.", "bold"),

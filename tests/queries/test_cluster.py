@@ -148,6 +148,13 @@ def test_absent_classes_take_no_share_from_the_one_that_a_cluster_has():
     assert np.mean(covered) >= 0.9
 
 
+def test_a_cluster_of_part_of_one_person_has_its_own_shares():
+    rows = pd.DataFrame({"a": [10, 90], "y": [0, 1]})
+    asked = numbers_job("a", **EXACT)
+    asked["data"]["person"] = "@site"
+    assert sorted(cluster(asked, rows, k=2).table["share_1"]) == [0, 1]
+
+
 def test_columns_of_noise_and_constant_columns_are_not_named():
     random = np.random.default_rng(0)
     rows = pd.DataFrame(random.integers(200, size=(3000, 3)), columns=[*"uvw"])

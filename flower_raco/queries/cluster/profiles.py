@@ -89,12 +89,12 @@ class Profiles:
 
     def table(self) -> pd.DataFrame:
         """Return a row for each cluster. A share that noise hides is NaN."""
-        count, sizes = self.classes.shape[1], np.maximum(self.sizes, 1)
-        is_known = self.class_noise < _MOST_SHARE_NOISE * self.sizes
-        shares = np.where(is_known[:, None], (self.classes / sizes[:, None]).clip(0, 1), np.nan)
+        count, sizes = self.classes.shape[1], np.where(self.sizes > 0, self.sizes, np.nan)
         # A share has the noise of its count and of the size. The second is largest at 100%.
         others = 1 - 1 / max(count, 1)
         noise = np.sqrt(others * self.class_noise**2 + (others * self.size_noise) ** 2) / sizes
+        is_known = noise < _MOST_SHARE_NOISE
+        shares = np.where(is_known[:, None], (self.classes / sizes[:, None]).clip(0, 1), np.nan)
         names = (f"share_{value}" for value in self.schema.classes)
         columns = {
             "cluster": np.arange(1, len(self.sizes) + 1),
